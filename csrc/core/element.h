@@ -1,0 +1,58 @@
+// The element types of kernels. Those that only move data know an element by its size alone.
+#pragma once
+
+#include <cstring>
+
+#include "arithmetic.h"
+
+namespace torchmask {
+
+struct Bytes16 {
+  uint64_t low;
+  uint64_t high;
+};
+
+// One element's bytes, repeated to fill 16: valid for that element and for every wider one.
+using Constant = Bytes16;
+
+template <class T>
+TM_INLINE T element_of(const Constant& constant) {
+  if constexpr (sizeof(T) == 16) {
+    return constant;
+  } else {
+    return static_cast<T>(constant.low);
+  }
+}
+
+// Calls `body` with a value of the unsigned type of that size.
+template <class Body>
+void with_element(int size, const Body& body) {
+  switch (size) {
+    case 1:
+      return body(uint8_t{});
+    case 2:
+      return body(uint16_t{});
+    case 4:
+      return body(uint32_t{});
+    case 8:
+      return body(uint64_t{});
+    default:
+      return body(Bytes16{});
+  }
+}
+
+enum class Real { kHalf, kBFloat16, kFloat, kDouble };
+
+constexpr int size_of(Real type) {
+  return type == Real::kDouble ? 8 : type == Real::kFloat ? 4 : 2;
+}
+
+template <class To, class From>
+TM_INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+}  // namespace torchmask

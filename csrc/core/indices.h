@@ -1,0 +1,92 @@
+// What an index means on an axis, under each of take's modes.
+#pragma once
+
+#include <cassert>
+#include <cmath>
+
+#include "arithmetic.h"
+
+namespace torchmask {
+
+// torchmask/_take.py passes these by number.
+enum class IndexMode { kRaise, kClip, kWrap, kFill, kRaiseIfNegative };
+
+enum class IndexType { kInt32, kInt64, kUInt64, kDouble };
+
+// Host memory in which a kernel leaves an index that was out of range.
+struct IndexFault {
+  int64_t raised;
+  int64_t index;
+};
+
+constexpr int64_t kNoRow = -1;
+
+struct Indices {
+  const void* data;  // Contiguous.
+  IndexType type;
+  int64_t count;
+  IndexMode mode;
+  Divider axis;       // Of length 0 only under kFill.
+  IndexFault* fault;  // Null turns a fault into a device assertion.
+
+  // The row that an index names, or kNoRow.
+  TM_INLINE int64_t resolve(int64_t index) const {
+    const int64_t n = axis.value();
+    if (static_cast<uint64_t>(index) < static_cast<uint64_t>(n)) return index;
+    if (mode == IndexMode::kFill) return kNoRow;
+    if (mode == IndexMode::kClip) return index < 0 ? 0 : n - 1;
+    if (mode == IndexMode::kWrap) {
+      // ~index is -index - 1, and unlike -index it cannot overflow.
+      const int64_t remainder = axis.divide(index < 0 ? ~index : index).remainder;
+      return index < 0 ? n - 1 - remainder : remainder;
+    }
+    if (mode == IndexMode::kRaise && index < 0 && index >= -n) return index + n;
+    return report(index);
+  }
+
+  // Row j, whatever the type. Hot loops read int32 and int64 themselves.
+  TM_INLINE int64_t row(int64_t j) const {
+    switch (type) {
+      case IndexType::kInt32:
+        return resolve(static_cast<const int32_t*>(data)[j]);
+      case IndexType::kInt64:
+        return resolve(static_cast<const int64_t*>(data)[j]);
+      case IndexType::kUInt64:
+        return resolve_unsigned(static_cast<const uint64_t*>(data)[j]);
+      default:
+        return resolve_floating(static_cast<const double*>(data)[j]);
+    }
+  }
+
+ private:
+  TM_INLINE int64_t resolve_unsigned(uint64_t index) const {
+    if (mode == IndexMode::kWrap) return index % axis.value();
+    if (index <= INT64_MAX) return resolve(index);
+    return mode == IndexMode::kClip || mode == IndexMode::kFill ? resolve(INT64_MAX)
+                                                                : report(index);
+  }
+
+  TM_INLINE int64_t resolve_floating(double index) const {
+    if (index != index) return resolve(0);
+    if (fabs(index) < 0x1p63) return resolve(static_cast<int64_t>(index));
+    if (mode == IndexMode::kWrap && fabs(index) < HUGE_VAL) {
+      return resolve(static_cast<int64_t>(fmod(index, static_cast<double>(axis.value()))));
+    }
+    return resolve(index < 0 ? INT64_MIN : INT64_MAX);
+  }
+
+  TM_INLINE int64_t report(int64_t index) const {
+    assert(fault && "torchmask: an index is out of range");
+    if (fault) {
+#ifdef __CUDA_ARCH__
+      *fault = {1, index};
+#else
+      __atomic_store_n(&fault->raised, 1, __ATOMIC_RELAXED);
+      __atomic_store_n(&fault->index, index, __ATOMIC_RELAXED);
+#endif
+    }
+    return kNoRow;
+  }
+};
+
+}  // namespace torchmask

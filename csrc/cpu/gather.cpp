@@ -1,0 +1,116 @@
+#include "tile.h"
+
+namespace torchmask::cpu {
+namespace {
+
+// How many rows ahead to ask for memory: indices are known long before their rows are needed.
+constexpr int kElementsAhead = 32, kRowsAhead = 8;
+constexpr int64_t kPrefetchBytes = 512;
+
+template <class T, class Index>
+class Gatherer {
+ public:
+  explicit Gatherer(const job::Gather& job)
+      : job_(job),
+        index_(static_cast<const Index*>(job.indices.data)),
+        axis_(job.indices.axis.value()) {}
+
+  // Fills output[o, begin:end, :].
+  void operator()(int64_t o, int64_t begin, int64_t end) const {
+    if (!job_.input.layout.is_flat()) return strided(o, begin, end);
+    const T* in = static_cast<const T*>(job_.input.data) + o * axis_ * job_.inner;
+    job_.inner == 1 ? elements(in, o, begin, end) : rows(in, o, begin, end);
+  }
+
+ private:
+  T* output(int64_t o, int64_t j) const {
+    return static_cast<T*>(job_.output) + (o * job_.indices.count + j) * job_.inner;
+  }
+
+  void elements(const T* in, int64_t o, int64_t begin, int64_t end) const {
+    const Index* index = index_;
+    const uint64_t axis = axis_;
+    T* out = output(o, 0);
+    for (int64_t j = begin; j < end; ++j) {
+      if (j + kElementsAhead < end) prefetch(in, index[j + kElementsAhead], sizeof(T));
+      const auto row = static_cast<uint64_t>(static_cast<int64_t>(index[j]));
+      if (__builtin_expect(row < axis, true)) {
+        out[j] = in[row];
+      } else {
+        strided(o, j, j + 1);
+      }
+    }
+  }
+
+  void rows(const T* in, int64_t o, int64_t begin, int64_t end) const {
+    const int64_t inner = job_.inner, row_bytes = inner * sizeof(T);
+    T* out = output(o, begin);
+    for (int64_t j = begin; j < end; ++j, out += inner) {
+      if (j + kRowsAhead < end) {
+        for (int64_t byte = 0; byte < lesser(row_bytes, kPrefetchBytes); byte += 64) {
+          prefetch(reinterpret_cast<const char*>(in) + byte, index_[j + kRowsAhead], row_bytes);
+        }
+      }
+      const int64_t row = job_.indices.resolve(index_[j]);
+      row == kNoRow ? background(out) : void(std::copy_n(in + row * inner, inner, out));
+    }
+  }
+
+  __attribute__((noinline)) void strided(int64_t o, int64_t begin, int64_t end) const {
+    for (int64_t j = begin; j < end; ++j) {
+      const int64_t row = job_.indices.resolve(index_[j]);
+      T* out = output(o, j);
+      row == kNoRow ? background(out)
+                    : copy_from(job_.input, (o * axis_ + row) * job_.inner, job_.inner, out);
+    }
+  }
+
+  void background(T* out) const {
+    const View& view = job_.background.view;
+    if (!view.data) {
+      std::fill_n(out, job_.inner, element_of<T>(job_.background.constant));
+    } else if (view.data != job_.output) {
+      copy_from(view, out - static_cast<T*>(job_.output), job_.inner, out);
+    }
+  }
+
+  // In integers, because the index is not checked yet. A prefetch of a wild address is harmless.
+  static void prefetch(const void* base, uint64_t index, uint64_t bytes) {
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + index * bytes));
+  }
+
+  const job::Gather& job_;
+  const Index* index_;
+  int64_t axis_;
+};
+
+template <class T, class Index>
+void gather(const job::Gather& job) {
+  const Gatherer<T, Index> gather_range(job);
+  const int64_t count = job.indices.count;
+  const int64_t grain = grain_for(greater<int64_t>(16, job.inner * sizeof(T)));
+  parallel_for(job.outer * count, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t o = begin / count; o * count < end; ++o) {
+      gather_range(o, greater<int64_t>(0, begin - o * count), lesser(count, end - o * count));
+    }
+  });
+}
+
+}  // namespace
+
+template <>
+void run(const job::Resolve& job) {
+  parallel_for(job.indices.count, grain_for(8), [&](int64_t begin, int64_t end) {
+    for (int64_t j = begin; j < end; ++j) job.rows[j] = job.indices.row(j);
+  });
+}
+
+template <>
+void run(const job::Gather& job) {
+  with_element(job.element_size, [&](auto element) {
+    using T = decltype(element);
+    job.indices.type == IndexType::kInt32 ? gather<T, int32_t>(job) : gather<T, int64_t>(job);
+  });
+}
+
+}  // namespace torchmask::cpu

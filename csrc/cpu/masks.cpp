@@ -1,0 +1,113 @@
+// Visitors over the tiles of a mask.
+#include "tile.h"
+
+namespace torchmask::cpu {
+
+template <>
+void run(const job::Compress& job) {
+  with_element(job.element_size, [&](auto element) {
+    using T = decltype(element);
+    const int64_t numel = job.mask.numel;
+    for_each_tile(job.outer, numel, sizeof(T), [&](int64_t o, int64_t tile, int64_t first, int n) {
+      TileBits bits;
+      const int count = bits.read(job.mask, tile, job.size);
+      if (count == 0) return;
+      T* out = static_cast<T*>(job.output) + o * job.size + job.mask.count_before_tile(tile);
+      moves<T>().compress(Tile<T>(job.input, o * numel + first, n).read(), bits.words, n, count,
+                          out);
+    });
+  });
+}
+
+template <>
+void run(const job::Positions& job) {
+  for_each_tile(1, job.mask.numel, 4 * job.dims, [&](int64_t, int64_t tile, int64_t first, int n) {
+    TileBits bits;
+    const int count = bits.read(job.mask, tile, job.size);
+    if (count == 0) return;
+    int64_t* out = job.output + job.mask.count_before_tile(tile) * job.row_stride;
+    if (job.dims == 1) return simd().positions(bits.words, n, count, first, out);
+
+    int64_t rest[kTile];
+    simd().positions(bits.words, n, count, first, rest);
+    const int64_t row_stride = job.row_stride;
+    for (int d = job.dims - 1; d > 0; --d) {
+      const Divider size = job.shape[d];
+      int64_t* column = out + d * job.dim_stride;
+      for (int k = 0; k < count; ++k) {
+        const Divider::Result split = size.divide(rest[k]);
+        column[k * row_stride] = split.remainder;
+        rest[k] = split.quotient;
+      }
+    }
+    for (int k = 0; k < count; ++k) out[k * row_stride] = rest[k];
+  });
+}
+
+template <>
+void run(const job::Pad& job) {
+  const int64_t used = *job.count * job.inner, length = job.size * job.inner;
+  if (used >= length) return;
+  with_element(job.element_size, [&](auto element) {
+    using T = decltype(element);
+    for_each_tile(job.outer, length - used, sizeof(T),
+                  [&](int64_t o, int64_t, int64_t first, int n) {
+                    T* out = static_cast<T*>(job.output) + o * length + used + first;
+                    std::fill_n(out, n, element_of<T>(job.constant));
+                  });
+  });
+}
+
+template <>
+void run(const job::Merge& job) {
+  with_element(job.element_size, [&](auto element) {
+    using T = decltype(element);
+    const int64_t numel = job.sources[0].mask.numel;
+    for_each_tile(job.outer, numel, sizeof(T), [&](int64_t o, int64_t tile, int64_t first, int n) {
+      T* out = static_cast<T*>(job.output) + o * numel + first;
+      const auto merge_over = [&](const T* base) {
+        for (int s = 0; s < job.count; ++s) {
+          const job::Merge::Source& source = job.sources[s];
+          TileBits bits;
+          const int count = bits.read(source.mask, tile, source.size);
+          if (count == 0) continue;
+          const T* values = static_cast<const T*>(source.values);
+          if (source.repeats) {
+            moves<T>().blend(*values, base, bits.words, n, out);
+          } else {
+            values += o * source.size + source.mask.count_before_tile(tile);
+            moves<T>().expand(values, base, bits.words, n, count, out);
+          }
+          base = out;
+        }
+        if (base != out) std::copy_n(base, n, out);
+      };
+      if (job.background.view.data) {
+        merge_over(Tile<T>(job.background.view, o * numel + first, n).read());
+      } else {
+        std::fill_n(out, n, element_of<T>(job.background.constant));
+        merge_over(out);
+      }
+    });
+  });
+}
+
+template <>
+void run(const job::Fill& job) {
+  with_element(job.element_size, [&](auto element) {
+    using T = decltype(element);
+    const T value = job.value ? *static_cast<const T*>(job.value) : element_of<T>(job.constant);
+    for_each_tile(1, job.numel, sizeof(T), [&](int64_t, int64_t, int64_t first, int n) {
+      TileBits bits;
+      bits.read(job.mask, first, n);
+      if (job.invert) {
+        for (uint64_t& word : bits.words) word = ~word;
+      }
+      Tile<T>(job.output, first, n).write([&](T* out) {
+        moves<T>().blend(value, Tile<T>(job.input, first, n).read(), bits.words, n, out);
+      });
+    });
+  });
+}
+
+}  // namespace torchmask::cpu

@@ -1,0 +1,232 @@
+#ifdef __x86_64__
+
+#include <immintrin.h>
+
+#include "generic.h"
+
+#define TM_AVX2 __attribute__((target("avx2,bmi,bmi2,f16c,popcnt"), flatten))
+
+namespace torchmask::cpu {
+namespace {
+
+template <auto Function>
+struct Compiled;
+
+template <class Result, class... Args, Result (*Function)(Args...)>
+struct Compiled<Function> {
+  TM_AVX2 static Result call(Args... args) { return Function(args...); }
+};
+
+TM_AVX2 __m256i load256(const void* p) {
+  return _mm256_loadu_si256(static_cast<const __m256i*>(p));
+}
+TM_AVX2 __m128i load128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
+TM_AVX2 void store256(void* p, __m256i v) { _mm256_storeu_si256(static_cast<__m256i*>(p), v); }
+TM_AVX2 void store128(void* p, __m128i v) { _mm_storeu_si128(static_cast<__m128i*>(p), v); }
+
+// For each byte of mask bits, the lane that each of eight lanes reads. Under kExpand, a false lane
+// is negative.
+using Shuffles = std::array<std::array<int8_t, 8>, 256>;
+
+constexpr Shuffles make_shuffles(bool expand) {
+  Shuffles table{};
+  for (int bits = 0; bits < 256; ++bits) {
+    for (int lane = 0, rank = 0; lane < 8; ++lane) {
+      const bool set = bits >> lane & 1;
+      if (expand) table[bits][lane] = set ? rank : -1;
+      if (!expand && set) table[bits][rank] = lane;
+      rank += set;
+    }
+  }
+  return table;
+}
+
+constexpr Shuffles kCompress = make_shuffles(false), kExpand = make_shuffles(true);
+
+// Eight lanes a step; an 8-byte element takes two of them.
+template <class T>
+constexpr int kStep = sizeof(T) == 8 ? 4 : 8;
+
+template <class T>
+TM_AVX2 unsigned step_bits(const uint64_t* bits, int i) {
+  return bits[i / 64] >> (i % 64) & low_bits(kStep<T>);
+}
+
+// One step: out = the lanes of `in` that the table names, or `base` where it is negative.
+template <class T>
+TM_AVX2 void shuffle(const Shuffles& table, unsigned bits, const T* in, const T* base, T* out) {
+  if constexpr (sizeof(T) == 8) {
+    bits = (bits | bits << 2) & 0x33;
+    bits = ((bits | bits << 1) & 0x55) * 3;
+  }
+  __m128i from = _mm_loadu_si64(table[bits].data());
+  if constexpr (sizeof(T) == 1) {
+    __m128i moved = _mm_shuffle_epi8(_mm_loadu_si64(in), from);
+    if (base) moved = _mm_blendv_epi8(moved, _mm_loadu_si64(base), from);
+    _mm_storeu_si64(out, moved);
+  } else if constexpr (sizeof(T) == 2) {
+    from = _mm_unpacklo_epi8(from, from);
+    from = _mm_or_si128(_mm_add_epi8(from, from), _mm_set1_epi16(0x0100));
+    __m128i moved = _mm_shuffle_epi8(load128(in), from);
+    if (base) moved = _mm_blendv_epi8(moved, load128(base), from);
+    store128(out, moved);
+  } else {
+    const __m256i wide = _mm256_cvtepi8_epi32(from);
+    __m256i moved = _mm256_permutevar8x32_epi32(load256(in), wide);
+    if (base) moved = _mm256_blendv_epi8(moved, load256(base), wide);
+    store256(out, moved);
+  }
+}
+
+// A step touches a whole vector of the compact side, so the last few trues go one by one: past
+// them lies another thread's range.
+template <class T>
+TM_AVX2 void compress(const T* in, const uint64_t* bits, int n, int count, T* out) {
+  if (generic::is_sparse(count, n)) return generic::compress(in, bits, n, count, out);
+  int i = 0, done = 0;
+  for (; done + kStep<T> <= count; i += kStep<T>) {
+    const unsigned step = step_bits<T>(bits, i);
+    shuffle<T>(kCompress, step, in + i, nullptr, out + done);
+    done += popcount(step);
+  }
+  for (; done < count; ++i) {
+    out[done] = in[i];
+    done += step_bits<T>(bits, i) & 1;
+  }
+}
+
+template <class T>
+TM_AVX2 void expand(const T* values, const T* base, const uint64_t* bits, int n, int count,
+                    T* out) {
+  if (generic::is_sparse(count, n)) return generic::expand(values, base, bits, n, count, out);
+  int i = 0, done = 0;
+  for (; done + kStep<T> <= count; i += kStep<T>) {
+    const unsigned step = step_bits<T>(bits, i);
+    shuffle<T>(kExpand, step, values + done, base + i, out + i);
+    done += popcount(step);
+  }
+  for (; done < count; ++i) {
+    const int bit = step_bits<T>(bits, i) & 1;
+    out[i] = generic::choose(-bit, values[done], base[i]);
+    done += bit;
+  }
+  if (base != out) std::copy(base + i, base + n, out + i);
+}
+
+TM_AVX2 void positions(const uint64_t* bits, int n, int count, int64_t first, int64_t* out) {
+  if (generic::is_sparse(count, n)) return generic::positions(bits, n, count, first, out);
+  int i = 0, done = 0;
+  for (; done + 8 <= count; i += 8) {
+    const unsigned step = step_bits<uint8_t>(bits, i);
+    const __m256i origin = _mm256_set1_epi64x(first + i);
+    for (int half = 0; half < 8; half += 4) {
+      const __m256i lanes = _mm256_cvtepi8_epi64(_mm_loadu_si32(kCompress[step].data() + half));
+      store256(out + done + half, _mm256_add_epi64(origin, lanes));
+    }
+    done += popcount(step);
+  }
+  for (; done < count; ++i) {
+    out[done] = first + i;
+    done += step_bits<uint8_t>(bits, i) & 1;
+  }
+}
+
+TM_AVX2 void pack_bytes(const uint8_t* in, int n, uint64_t significant, uint64_t* bits) {
+  const __m256i wanted = _mm256_set1_epi64x(significant);
+  int i = 0;
+  for (; i + 64 <= n; i += 64) {
+    uint64_t falses = 0;
+    for (int half = 0; half < 64; half += 32) {
+      const __m256i bytes = _mm256_and_si256(load256(in + i + half), wanted);
+      const uint32_t zeros = _mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes, _mm256_setzero_si256()));
+      falses |= uint64_t{zeros} << half;
+    }
+    bits[i / 64] = ~falses;
+  }
+  generic::pack(in + i, n - i, significant, bits + i / 64);
+}
+
+// Philox on four blocks a vector. Each word sits in the low half of a 64-bit lane, where vpmuludq
+// wants it; the high halves hold rubbish until the end.
+TM_AVX2 void keep_bits(KeepRule rule, int64_t first_word, int n, uint64_t* bits) {
+  constexpr int kVectors = 2;
+  const __m256i multiplier0 = _mm256_set1_epi64x(Philox::kMultiplier0);
+  const __m256i multiplier1 = _mm256_set1_epi64x(Philox::kMultiplier1);
+  const __m256i sign = _mm256_set1_epi16(INT16_MIN);  // AVX2 compares only signed halves.
+  const __m256i bound = _mm256_xor_si256(_mm256_set1_epi16(rule.high), sign);
+  for (int w = 0; w < n; ++w) {
+    __m256i x[kVectors][4];
+    for (int v = 0; v < kVectors; ++v) {
+      x[v][0] = _mm256_add_epi64(_mm256_set1_epi64x((first_word + w) * 8 + v * 4),
+                                 _mm256_setr_epi64x(0, 1, 2, 3));
+      x[v][1] = _mm256_srli_epi64(x[v][0], 32);
+      x[v][2] = x[v][3] = _mm256_setzero_si256();
+    }
+    uint32_t key0 = rule.seed, key1 = rule.seed >> 32;
+    for (int round = 0; round < Philox::kRounds; ++round) {
+      for (auto& word : x) {
+        const __m256i product0 = _mm256_mul_epu32(word[0], multiplier0);
+        const __m256i product1 = _mm256_mul_epu32(word[2], multiplier1);
+        word[0] = _mm256_srli_epi64(product1, 32) ^ word[1] ^ _mm256_set1_epi32(key0);
+        word[2] = _mm256_srli_epi64(product0, 32) ^ word[3] ^ _mm256_set1_epi32(key1);
+        word[1] = product1;
+        word[3] = product0;
+      }
+      key0 += Philox::kKeyStep0;
+      key1 += Philox::kKeyStep1;
+    }
+    uint64_t keep = 0;
+    __m256i ties = _mm256_setzero_si256();
+    for (int v = 0; v < kVectors; ++v) {
+      const __m256i front = _mm256_blend_epi32(x[v][0], _mm256_slli_epi64(x[v][1], 32), 0xaa);
+      const __m256i back = _mm256_blend_epi32(x[v][2], _mm256_slli_epi64(x[v][3], 32), 0xaa);
+      const __m256i even = _mm256_unpacklo_epi64(front, back) ^ sign;  // Blocks 0 and 2.
+      const __m256i odd = _mm256_unpackhi_epi64(front, back) ^ sign;
+      const uint32_t above = _mm256_movemask_epi8(
+          _mm256_packs_epi16(_mm256_cmpgt_epi16(even, bound), _mm256_cmpgt_epi16(odd, bound)));
+      keep |= uint64_t{above} << 32 * v;
+      ties |= _mm256_cmpeq_epi16(even, bound) | _mm256_cmpeq_epi16(odd, bound);
+    }
+    bits[w] = keep;
+    if (_mm256_movemask_epi8(ties)) generic::keep_bits(rule, first_word + w, 1, bits + w);
+  }
+}
+
+TM_AVX2 void widen_half(const uint16_t* in, int n, float* out) {
+  int i = 0;
+  for (; i + 8 <= n; i += 8) _mm256_storeu_ps(out + i, _mm256_cvtph_ps(load128(in + i)));
+  generic::widen_half(in + i, n - i, out + i);
+}
+
+TM_AVX2 void narrow_half(const float* in, int n, uint16_t* out) {
+  int i = 0;
+  for (; i + 8 <= n; i += 8) {
+    store128(out + i, _mm256_cvtps_ph(_mm256_loadu_ps(in + i), _MM_FROUND_TO_NEAREST_INT));
+  }
+  generic::narrow_half(in + i, n - i, out + i);
+}
+
+template <class T>
+void use_shuffles(Simd& table) {
+  std::get<Moves<T>>(table.moves).compress = compress<T>;
+  std::get<Moves<T>>(table.moves).expand = expand<T>;
+}
+
+}  // namespace
+
+Simd avx2_simd() {
+  Simd table = generic::table<Compiled>("avx2");
+  use_shuffles<uint8_t>(table);
+  use_shuffles<uint16_t>(table);
+  use_shuffles<uint32_t>(table);
+  use_shuffles<uint64_t>(table);
+  std::get<Moves<uint8_t>>(table.moves).pack = pack_bytes;
+  table.half = {widen_half, narrow_half};
+  table.keep_bits = keep_bits;
+  table.positions = positions;
+  return table;
+}
+
+}  // namespace torchmask::cpu
+
+#endif

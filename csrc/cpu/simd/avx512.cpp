@@ -1,0 +1,184 @@
+#ifdef __x86_64__
+
+#include <immintrin.h>
+
+#include "generic.h"
+
+#define TM_AVX512 \
+  __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi2,bmi,bmi2,popcnt"), flatten))
+
+namespace torchmask::cpu {
+namespace {
+
+// The masked instructions, by element size. Masked-off lanes touch no memory.
+template <class T>
+struct Lanes;
+
+#define TM_LANES(BITS)                                                                   \
+  template <>                                                                            \
+  struct Lanes<uint##BITS##_t> {                                                         \
+    TM_AVX512 static __m512i load(uint64_t lanes, const void* p) {                       \
+      return _mm512_maskz_loadu_epi##BITS(lanes, p);                                     \
+    }                                                                                    \
+    TM_AVX512 static void store(uint64_t lanes, void* p, __m512i v) {                    \
+      _mm512_mask_storeu_epi##BITS(p, lanes, v);                                         \
+    }                                                                                    \
+    TM_AVX512 static uint64_t test(__m512i a, __m512i b) {                               \
+      return _mm512_test_epi##BITS##_mask(a, b);                                         \
+    }                                                                                    \
+    TM_AVX512 static __m512i compress(uint64_t lanes, __m512i v) {                       \
+      return _mm512_mask_compress_epi##BITS(v, lanes, v);                                \
+    }                                                                                    \
+    TM_AVX512 static __m512i expand(uint64_t lanes, __m512i v, __m512i base) {           \
+      return _mm512_mask_expand_epi##BITS(base, lanes, v);                               \
+    }                                                                                    \
+    TM_AVX512 static __m512i blend(uint64_t lanes, uint##BITS##_t value, __m512i base) { \
+      return _mm512_mask_set1_epi##BITS(base, lanes, value);                             \
+    }                                                                                    \
+  };
+
+TM_LANES(8)
+TM_LANES(16)
+TM_LANES(32)
+TM_LANES(64)
+
+template <class T>
+constexpr int kStep = 64 / sizeof(T);
+
+TM_AVX512 uint64_t first_lanes(int n) { return _bzhi_u64(~uint64_t{0}, n); }
+
+template <class T>
+TM_AVX512 uint64_t valid_lanes(int i, int n) {
+  return first_lanes(lesser(kStep<T>, n - i));
+}
+
+template <class T>
+TM_AVX512 uint64_t step_bits(const uint64_t* bits, int i) {
+  return _bzhi_u64(bits[i / 64] >> (i % 64), kStep<T>);
+}
+
+template <class T>
+TM_AVX512 void pack(const T* in, int n, uint64_t significant, uint64_t* bits) {
+  const __m512i wanted = _mm512_set1_epi64(significant);
+  for (int first = 0; first < n; first += 64) {
+    uint64_t word = 0;
+    for (int i = first; i < lesser(first + 64, n); i += kStep<T>) {
+      word |= Lanes<T>::test(Lanes<T>::load(valid_lanes<T>(i, n), in + i), wanted) << (i - first);
+    }
+    bits[first / 64] = word;
+  }
+}
+
+// Compresses in a register, since the form that stores is microcoded on Zen 4.
+template <class T>
+TM_AVX512 void compress(const T* in, const uint64_t* bits, int n, int count, T* out) {
+  if (generic::is_sparse(count, n)) return generic::compress(in, bits, n, count, out);
+  for (int i = 0; i < n; i += kStep<T>) {
+    const uint64_t step = step_bits<T>(bits, i);
+    const int found = popcount(step);
+    Lanes<T>::store(first_lanes(found), out,
+                    Lanes<T>::compress(step, Lanes<T>::load(step, in + i)));
+    out += found;
+  }
+}
+
+template <class T>
+TM_AVX512 void expand(const T* values, const T* base, const uint64_t* bits, int n, int count,
+                      T* out) {
+  if (generic::is_sparse(count, n)) return generic::expand(values, base, bits, n, count, out);
+  for (int i = 0; i < n; i += kStep<T>) {
+    const uint64_t step = step_bits<T>(bits, i), valid = valid_lanes<T>(i, n);
+    const int found = popcount(step);
+    const __m512i next = Lanes<T>::load(first_lanes(found), values);
+    Lanes<T>::store(valid, out + i, Lanes<T>::expand(step, next, Lanes<T>::load(valid, base + i)));
+    values += found;
+  }
+}
+
+template <class T>
+TM_AVX512 void blend(T value, const T* base, const uint64_t* bits, int n, T* out) {
+  for (int i = 0; i < n; i += kStep<T>) {
+    const uint64_t valid = valid_lanes<T>(i, n);
+    const __m512i old = Lanes<T>::load(valid, base + i);
+    Lanes<T>::store(valid, out + i, Lanes<T>::blend(step_bits<T>(bits, i), value, old));
+  }
+}
+
+TM_AVX512 void positions(const uint64_t* bits, int n, int count, int64_t first, int64_t* out) {
+  if (generic::is_sparse(count, n)) return generic::positions(bits, n, count, first, out);
+  __m512i places = _mm512_set1_epi64(first) + _mm512_setr_epi64(0, 1, 2, 3, 4, 5, 6, 7);
+  for (int i = 0; i < n; i += 8, places += _mm512_set1_epi64(8)) {
+    const uint64_t step = step_bits<uint64_t>(bits, i);
+    const int found = popcount(step);
+    Lanes<uint64_t>::store(first_lanes(found), out, Lanes<uint64_t>::compress(step, places));
+    out += found;
+  }
+}
+
+// As for AVX2, with a vector making one word of keep bits and four in flight to hide the
+// multiplier.
+TM_AVX512 void keep_bits(KeepRule rule, int64_t first_word, int n, uint64_t* bits) {
+  constexpr int kVectors = 4, kXor3 = 0x96;
+  const __m512i multiplier0 = _mm512_set1_epi64(Philox::kMultiplier0);
+  const __m512i multiplier1 = _mm512_set1_epi64(Philox::kMultiplier1);
+  const __m512i bound = _mm512_set1_epi16(rule.high);
+  // Interleaving the halves of a word's blocks leaves them in the order 0..3, 4..7.
+  const __m512i order = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);
+  for (int w = 0; w < n; w += kVectors) {
+    __m512i x[kVectors][4];
+    for (int v = 0; v < kVectors; ++v) {
+      x[v][0] = _mm512_set1_epi64((first_word + w + v) * 8) + order;
+      x[v][1] = _mm512_srli_epi64(x[v][0], 32);
+      x[v][2] = x[v][3] = _mm512_setzero_si512();
+    }
+    uint32_t key0 = rule.seed, key1 = rule.seed >> 32;
+    for (int round = 0; round < Philox::kRounds; ++round) {
+      const __m512i keys0 = _mm512_set1_epi32(key0), keys1 = _mm512_set1_epi32(key1);
+      for (auto& word : x) {
+        const __m512i product0 = _mm512_mul_epu32(word[0], multiplier0);
+        const __m512i product1 = _mm512_mul_epu32(word[2], multiplier1);
+        word[0] = _mm512_ternarylogic_epi32(_mm512_srli_epi64(product1, 32), word[1], keys0, kXor3);
+        word[2] = _mm512_ternarylogic_epi32(_mm512_srli_epi64(product0, 32), word[3], keys1, kXor3);
+        word[1] = product1;
+        word[3] = product0;
+      }
+      key0 += Philox::kKeyStep0;
+      key1 += Philox::kKeyStep1;
+    }
+    for (int v = 0; v < kVectors && w + v < n; ++v) {
+      const __m512i front = _mm512_mask_shuffle_epi32(x[v][0], 0xaaaa, x[v][1], _MM_PERM_CCAA);
+      const __m512i back = _mm512_mask_shuffle_epi32(x[v][2], 0xaaaa, x[v][3], _MM_PERM_CCAA);
+      const __m512i low = _mm512_unpacklo_epi64(front, back);
+      const __m512i high = _mm512_unpackhi_epi64(front, back);
+      bits[w + v] = _mm512_cmpgt_epu16_mask(low, bound) |
+                    uint64_t{_mm512_cmpgt_epu16_mask(high, bound)} << 32;
+      if (_mm512_cmpeq_epi16_mask(low, bound) | _mm512_cmpeq_epi16_mask(high, bound)) {
+        generic::keep_bits(rule, first_word + w + v, 1, bits + w + v);
+      }
+    }
+  }
+}
+
+template <class T>
+void use_lanes(Simd& table) {
+  std::get<Moves<T>>(table.moves) = {pack<T>, compress<T>, expand<T>, blend<T>};
+}
+
+}  // namespace
+
+// The arithmetic waits for memory, so AVX2's serves as well.
+Simd avx512_simd() {
+  Simd table = avx2_simd();
+  table.name = "avx512";
+  use_lanes<uint8_t>(table);
+  use_lanes<uint16_t>(table);
+  use_lanes<uint32_t>(table);
+  use_lanes<uint64_t>(table);
+  table.keep_bits = keep_bits;
+  table.positions = positions;
+  return table;
+}
+
+}  // namespace torchmask::cpu
+
+#endif

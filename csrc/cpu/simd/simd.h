@@ -1,0 +1,73 @@
+// The CPU's inner loops, as tables of functions: one table for each instruction set, chosen at run
+// time. All give the same bits, and none touches memory outside the elements that it is given.
+#pragma once
+
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "../../core/element.h"
+#include "../../core/random_stream.h"
+
+namespace torchmask::cpu {
+
+// Primitives that move elements of one size. `bits` has one bit for each of n elements, in whole
+// words, and `count` of them are set.
+template <class T>
+struct Moves {
+  void (*pack)(const T* in, int n, uint64_t significant, uint64_t* bits);
+  // Copies the true elements to the front of `out`.
+  void (*compress)(const T* in, const uint64_t* bits, int n, int count, T* out);
+  // out = bit ? the next of `values` : base. `base` may be `out`.
+  void (*expand)(const T* values, const T* base, const uint64_t* bits, int n, int count, T* out);
+  // out = bit ? value : base. `base` may be `out`.
+  void (*blend)(T value, const T* base, const uint64_t* bits, int n, T* out);
+};
+
+// What dropout does to a kept and to a dropped element.
+template <class F>
+struct Affine {
+  F scale, shift_kept, shift_dropped;
+};
+
+template <class F>
+struct Arithmetic {
+  void (*add)(const F* a, const F* b, int n, F* out);
+  void (*drop)(const F* in, const uint64_t* keep, int n, Affine<F> affine, F* out);
+};
+
+struct Conversions {
+  void (*widen)(const uint16_t* in, int n, float* out);
+  void (*narrow)(const float* in, int n, uint16_t* out);
+};
+
+struct Simd {
+  const char* name;
+  std::tuple<Moves<uint8_t>, Moves<uint16_t>, Moves<uint32_t>, Moves<uint64_t>, Moves<Bytes16>>
+      moves;
+  std::tuple<Arithmetic<float>, Arithmetic<double>> arithmetic;
+  Conversions half, bfloat16;
+  // The keep bits of n words' worth of the stream. Word w starts at element 64 * w.
+  void (*keep_bits)(KeepRule rule, int64_t first_word, int n, uint64_t* bits);
+  int (*count)(const uint64_t* bits, int words);
+  // `first` plus the place of each set bit.
+  void (*positions)(const uint64_t* bits, int n, int count, int64_t first, int64_t* out);
+};
+
+Simd portable_simd();
+#ifdef __x86_64__
+Simd avx2_simd();
+Simd avx512_simd();
+#endif
+
+// The best table that this machine can run, unless use_simd chose another.
+const Simd& simd();
+std::vector<std::string> supported_simd();
+void use_simd(const std::string& name);
+
+template <class T>
+const Moves<T>& moves() {
+  return std::get<Moves<T>>(simd().moves);
+}
+
+}  // namespace torchmask::cpu

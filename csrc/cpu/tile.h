@@ -1,0 +1,123 @@
+// CPU kernels work a tile at a time. A strided operand passes through a buffer in L1, so the SIMD
+// primitives only ever see contiguous memory.
+#pragma once
+
+#include <algorithm>
+
+#include "run.h"
+#include "simd/simd.h"
+
+namespace torchmask::cpu {
+
+constexpr int kTile = PackedMask::kTile;
+constexpr int kTileWords = PackedMask::kWordsPerTile;
+
+// Calls body(o, tile, first, n) for each tile of each of `outer` rows of `numel` elements.
+template <class Body>
+void for_each_tile(int64_t outer, int64_t numel, int element_size, const Body& body) {
+  const int64_t tiles = ceil_div(numel, kTile);
+  parallel_for(outer * tiles, grain_for(kTile * element_size), [&](int64_t begin, int64_t end) {
+    int64_t o = begin / tiles, tile = begin % tiles;
+    for (int64_t i = begin; i < end; ++i) {
+      body(o, tile, tile * kTile, overlap(tile * kTile, kTile, numel));
+      if (++tile == tiles) tile = 0, ++o;
+    }
+  });
+}
+
+// Calls body(done, run) for the runs that make up elements [first, first + n).
+template <class Body>
+void for_each_run(const Layout& layout, int64_t first, int64_t n, const Body& body) {
+  for (int64_t done = 0; done < n;) {
+    Run run = layout.run(first + done);
+    run.length = lesser(run.length, n - done);
+    body(done, run);
+    done += run.length;
+  }
+}
+
+template <class T>
+void copy_from(const View& view, int64_t first, int64_t n, T* out) {
+  for_each_run(view.layout, first, n, [&](int64_t done, Run run) {
+    const T* in = static_cast<const T*>(view.data) + run.offset;
+    if (run.stride == 1) {
+      std::copy_n(in, run.length, out + done);
+    } else {
+      for (int64_t k = 0; k < run.length; ++k) out[done + k] = in[k * run.stride];
+    }
+  });
+}
+
+// One operand's tile, in place when it is contiguous and else in the buffer.
+template <class T>
+class Tile {
+ public:
+  Tile(const View& view, int64_t first, int n) : view_(view), first_(first), n_(n) {
+    const Run run = view.layout.run(first);
+    data_ = run.stride == 1 && run.length >= n ? static_cast<T*>(view.data) + run.offset : buffer_;
+  }
+
+  const T* read() {
+    if (data_ == buffer_) copy_from(view_, first_, n_, buffer_);
+    return data_;
+  }
+
+  template <class Producer>
+  void write(const Producer& produce) {
+    produce(data_);
+    if (data_ != buffer_) return;
+    for_each_run(view_.layout, first_, n_, [&](int64_t done, Run run) {
+      T* out = static_cast<T*>(view_.data) + run.offset;
+      for (int64_t k = 0; k < run.length; ++k) out[k * run.stride] = buffer_[done + k];
+    });
+  }
+
+ private:
+  const View& view_;
+  int64_t first_;
+  int n_;
+  T* data_;
+  alignas(64) T buffer_[kTile];
+};
+
+// One tile of a mask.
+struct TileBits {
+  uint64_t words[kTileWords] = {};
+
+  // Elements [first, first + n) of a walk over stored bits that starts at bit `origin`.
+  void read(const uint64_t* stored, int64_t origin, const Layout& layout, int64_t first, int n) {
+    const StoredBits bits{stored};
+    for (int i = 0; i < n; i += 32) {
+      const uint64_t half = read_bits(layout, first + i, lesser(32, n - i),
+                                      [&](int64_t offset) { return bits(origin + offset); });
+      words[i / 64] |= half << (i % 64);
+    }
+  }
+
+  void read(const MaskView& mask, int64_t first, int n) {
+    if (mask.element_size == MaskView::kBits) {
+      return read(static_cast<const uint64_t*>(mask.data), 0, mask.layout, first, n);
+    }
+    with_element(mask.element_size, [&](auto element) {
+      using T = decltype(element);
+      Tile<T> tile(mask, first, n);
+      moves<T>().pack(tile.read(), n, mask.significant, words);
+    });
+  }
+
+  // Takes a tile of a packed mask, less the trues of rank `limit` and over. Returns how many stay.
+  int read(const PackedMask& mask, int64_t tile, int64_t limit) {
+    const int64_t rank = mask.count_before_tile(tile);
+    const int64_t end = tile + 1 < mask.tiles() ? mask.count_before_tile(tile + 1) : mask.count();
+    if (rank >= limit) return 0;
+    std::copy_n(mask.words() + tile * kTileWords, kTileWords, words);
+    int w = kTileWords - 1;
+    for (int64_t excess = end - limit; excess > 0; --excess) {
+      while (!words[w]) --w;
+      words[w] ^= uint64_t{1} << (63 - __builtin_clzll(words[w]));
+    }
+    return lesser(end, limit) - rank;
+  }
+};
+
+}  // namespace torchmask::cpu

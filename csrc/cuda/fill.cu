@@ -1,0 +1,98 @@
+#include "vector.cuh"
+
+namespace torchmask::cuda {
+namespace {
+
+// The two kinds of mask. Each fetches a vector's worth, and later makes bits of what it fetched.
+struct ByteMask {
+  Operand<uint8_t> bytes;
+
+  template <int N>
+  __device__ Vec<uint8_t, N> fetch(int64_t i, int valid) const {
+    return bytes.load<N>(i, valid);
+  }
+  template <int N>
+  __device__ static uint32_t bits(const Vec<uint8_t, N>& fetched) {
+    return truth_bits(fetched, ~uint64_t{0});
+  }
+};
+
+struct BitMask {
+  StoredBits stored;
+  Layout layout;
+
+  template <int N>
+  __device__ uint32_t fetch(int64_t i, int valid) const {
+    return read_bits(layout, i, valid, stored);
+  }
+  __device__ static uint32_t bits(uint32_t fetched) { return fetched; }
+};
+
+template <class T, class Map>
+struct Fill {
+  int64_t numel;
+  uint32_t flip;
+  const T* value;
+  Constant constant;
+  Operand<T, Map> input, output;
+};
+
+// A vector that is filled whole is not read, and one that stays as it is, in place, is not touched.
+template <class T, class Map, class Mask>
+__global__ __launch_bounds__(kThreads) void fill_kernel(const __grid_constant__ Fill<T, Map> op,
+                                                        const __grid_constant__ Mask mask) {
+  constexpr int N = kPerVector<T>, kVectors = tuning::kFillVectors;
+  int valid[kVectors];
+  decltype(mask.template fetch<N>(0, 0)) fetched[kVectors];
+#pragma unroll
+  for (int u = 0; u < kVectors; ++u) {
+    valid[u] = overlap(vector_start<kVectors, N>(u), N, op.numel);
+    fetched[u] = mask.template fetch<N>(vector_start<kVectors, N>(u), valid[u]);
+  }
+  const T value = op.value ? *op.value : element_of<T>(op.constant);
+
+  uint32_t bits[kVectors];
+  Vec<T> vectors[kVectors];
+#pragma unroll
+  for (int u = 0; u < kVectors; ++u) {
+    bits[u] = (mask.bits(fetched[u]) ^ op.flip) & low_bits(N);
+    if (bits[u] == 0 && op.input.data == op.output.data) valid[u] = 0;
+    vectors[u] = op.input.load(vector_start<kVectors, N>(u), bits[u] == low_bits(N) ? 0 : valid[u]);
+  }
+#pragma unroll
+  for (int u = 0; u < kVectors; ++u) {
+#pragma unroll
+    for (int e = 0; e < N; ++e) {
+      if (bits[u] >> e & 1) vectors[u].set(e, value);
+    }
+    op.output.store(vector_start<kVectors, N>(u), valid[u], vectors[u]);
+  }
+}
+
+template <class T, class Map, class Mask>
+void launch_fill(const job::Fill& job, const Mask& mask, const Queue& queue) {
+  const Fill<T, Map> op{job.numel,    job.invert ? ~0u : 0u,      static_cast<const T*>(job.value),
+                        job.constant, Operand<T, Map>(job.input), Operand<T, Map>(job.output)};
+  launch(queue, fill_kernel<T, Map, Mask>,
+         ceil_div(job.numel, kThreads * tuning::kFillVectors * kPerVector<T>), op, mask);
+}
+
+}  // namespace
+
+template <>
+void run(const job::Fill& job, const Queue& queue) {
+  with_element(job.element_size, [&](auto element) {
+    with_map(all_flat(job.input, job.output), [&](auto map) {
+      using T = decltype(element);
+      using Map = typename decltype(map)::type;
+      if (job.mask.element_size == MaskView::kBits) {
+        const BitMask mask{{static_cast<const uint64_t*>(job.mask.data)}, job.mask.layout};
+        launch_fill<T, Map>(job, mask, queue);
+      } else {
+        launch_fill<T, Map>(job, ByteMask{Operand<uint8_t>(job.mask)}, queue);
+      }
+    });
+  });
+}
+
+}  // namespace torchmask::cuda

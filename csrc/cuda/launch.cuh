@@ -1,0 +1,39 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "run.h"
+#include "tuning.cuh"
+
+namespace torchmask::cuda {
+
+using tuning::kThreads;
+constexpr int kWarp = 32;
+constexpr int kWarps = kThreads / kWarp;
+
+inline void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  throw std::runtime_error(std::string("torchmask: CUDA error: ") + cudaGetErrorString(status));
+}
+
+template <int kBlockThreads = kThreads, class... Parameters, class... Arguments>
+void launch(const Queue& queue, void (*kernel)(Parameters...), int64_t blocks,
+            const Arguments&... arguments) {
+  if (blocks > INT32_MAX) throw std::runtime_error("torchmask: too many elements for one launch");
+  kernel<<<static_cast<unsigned>(blocks), kBlockThreads, 0, queue.stream>>>(arguments...);
+  check(cudaGetLastError());
+}
+
+__device__ inline int lane() { return threadIdx.x % kWarp; }
+__device__ inline int warp() { return threadIdx.x / kWarp; }
+__device__ inline int64_t grid_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+__device__ inline int64_t grid_warp() { return static_cast<uint64_t>(grid_thread()) / kWarp; }
+
+// The first element of a thread's u-th vector, when each has kVectors of N. A warp's are adjacent.
+template <int kVectors, int N>
+__device__ int64_t vector_start(int u) {
+  return ((grid_warp() * kVectors + u) * kWarp + lane()) * N;
+}
+
+}  // namespace torchmask::cuda

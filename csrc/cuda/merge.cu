@@ -1,0 +1,150 @@
+// Spreading values over the trues of their masks: scatter, decompress and unmask.
+#include <cuda_pipeline_primitives.h>
+
+#include "warp.cuh"
+
+namespace torchmask::cuda {
+namespace {
+
+using Source = job::Merge::Source;
+
+template <class T, class Map, int kSources>
+struct Merge {
+  int64_t outer, numel;
+  int count;
+  Source sources[kSources];
+  Operand<T, Map> background;
+  Constant constant;
+  Operand<T> output;
+};
+
+// Starts copying `count` values to `stage`, as the whole vectors that hold them, and returns where
+// in the stage the first will be. Only a vector that overhangs the tensor goes piecemeal.
+template <class T>
+__device__ int stage_values(const T* values, int64_t total, int64_t first, int count, T* stage) {
+  constexpr int N = kPerVector<T>;
+  const int lead = lead_of(values + first);
+#pragma unroll 1
+  for (int k = lane() * N; k < lead + count; k += kWarp * N) {
+    const int64_t i = first - lead + k;
+    if (i >= 0 && i + N <= total) {
+      __pipeline_memcpy_async(stage + k, values + i, 16);
+    } else {
+#pragma unroll 1
+      for (int e = i < 0 ? -i : 0; e < overlap(i, N, total); ++e) stage[k + e] = values[i + e];
+    }
+  }
+  return lead;
+}
+
+// A warp makes a slice of the output. The masks are disjoint, so all sources' values for it fit
+// one stage together, and all of their loads are in flight at once.
+template <class T, class Map, int kSources>
+__global__ __launch_bounds__(kThreads) void merge_kernel(
+    const __grid_constant__ Merge<T, Map, kSources> op, const WarpGrid grid) {
+  constexpr int N = kPerVector<T>, kVectors = kSlice<T> / (kWarp * N);
+  __shared__ uint4 stages[kWarps][kSlice<T> / N + 2 * kSources];
+  if (!grid.has_work()) return;
+  const auto [o, slice] = grid.place();
+  const int64_t first = slice * kSlice<T>;
+  const auto present = [&](int s) { return s == 0 || s < op.count; };
+
+  WarpBits<kSlice<T>> trues[kSources];
+#pragma unroll
+  for (int s = 0; s < kSources; ++s) {
+    if (present(s)) trues[s].load(op.sources[s].mask, first);
+  }
+
+  T* stage = reinterpret_cast<T*>(stages[warp()]);
+  int staged = 0;
+  uint32_t covered = 0;
+#pragma unroll
+  for (int s = 0; s < kSources; ++s) {
+    if (!present(s)) continue;
+    const Source& source = op.sources[s];
+    const T* values = static_cast<const T*>(source.values);
+    trues[s].rank_up_to(first, source.size);
+    covered |= trues[s].word;
+    const int count = trues[s].count;
+    if (count == 0) continue;
+    int lead = 0;
+    if (source.repeats) {
+#pragma unroll 1
+      for (int k = lane(); k < count; k += kWarp) stage[staged + k] = *values;
+    } else {
+      lead = stage_values(values, op.outer * source.size, o * source.size + trues[s].rank, count,
+                          stage + staged);
+    }
+    trues[s].before += staged + lead;
+    staged += (lead + count + N - 1) / N * N;
+  }
+  __pipeline_commit();
+
+  const bool in_place = op.background.data == op.output.data;
+  const int length = overlap(first, kSlice<T>, op.numel);
+  const int64_t origin = o * op.numel + first;
+  Vec<T> merged[kVectors];
+  uint32_t unchanged = 0;
+#pragma unroll
+  for (int u = 0; u < kVectors; ++u) {
+    const int offset = (u * kWarp + lane()) * N;
+    const uint32_t bits =
+        from_lane(covered, trues[0].owner(first, offset)) >> (offset % 32) & low_bits(N);
+    if (in_place && bits == 0) {
+      unchanged |= 1u << u;
+    } else if (!op.background.data) {
+      merged[u] = Vec<T>::all(element_of<T>(op.constant));
+    } else if (bits != low_bits(N)) {
+      merged[u] = op.background.load(origin + offset, greater(0, lesser(N, length - offset)));
+    }
+  }
+  __pipeline_wait_prior(0);
+  __syncwarp();  // Lanes read values that others staged.
+
+#pragma unroll
+  for (int u = 0; u < kVectors; ++u) {
+    const int offset = (u * kWarp + lane()) * N;
+#pragma unroll
+    for (int s = 0; s < kSources; ++s) {
+      if (!present(s)) continue;
+      const VectorBits picks = trues[s].template at<N>(first, offset);
+      const T* next = stage + picks.rank;
+#pragma unroll
+      for (int e = 0; e < N; ++e) {
+        if (picks.bits >> e & 1) merged[u].set(e, *next++);
+      }
+    }
+    const int valid = unchanged >> u & 1 ? 0 : greater(0, lesser(N, length - offset));
+    op.output.store(origin + offset, valid, merged[u]);
+  }
+}
+
+template <class T, class Map, int kSources>
+void launch_merge(const job::Merge& job, const Queue& queue) {
+  Merge<T, Map, kSources> op{job.outer,
+                             job.sources[0].mask.numel,
+                             job.count,
+                             {},
+                             Operand<T, Map>(job.background.view),
+                             job.background.constant,
+                             Operand<T>(job.output)};
+  for (int s = 0; s < job.count; ++s) op.sources[s] = job.sources[s];
+  const WarpGrid grid(op.outer, op.numel, kSlice<T>);
+  launch(queue, merge_kernel<T, Map, kSources>, grid.blocks(), op, grid);
+}
+
+}  // namespace
+
+template <>
+void run(const job::Merge& job, const Queue& queue) {
+  with_element(job.element_size, [&](auto element) {
+    with_map(all_flat(job.background.view), [&](auto map) {
+      using T = decltype(element);
+      using Map = typename decltype(map)::type;
+      job.count == 1 ? launch_merge<T, Map, 1>(job, queue)
+                     : launch_merge<T, Map, job::Merge::kMaxSources>(job, queue);
+    });
+  });
+}
+
+}  // namespace torchmask::cuda

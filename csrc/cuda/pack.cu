@@ -1,0 +1,186 @@
+// Making a packed mask, and reading counts from it.
+#include "warp.cuh"
+
+namespace torchmask::cuda {
+namespace {
+
+constexpr int kGroup = kTile * PackedMask::kTilesPerGroup;
+constexpr int kPackThreads = kGroup / 128;  // A thread ranks 16 bytes of bits.
+constexpr int kScanThreads = 1024;
+
+struct BlockSum {
+  int before;
+  int total;
+};
+
+// A block must pass a barrier between two calls.
+template <int kBlockThreads>
+__device__ BlockSum block_sum(int value) {
+  __shared__ int warp_totals[kBlockThreads / kWarp];
+  const int through = warp_inclusive_sum(value);
+  if (lane() == kWarp - 1) warp_totals[warp()] = through;
+  __syncthreads();  // Every warp reads every total.
+  const int own = lane() < kBlockThreads / kWarp ? warp_totals[lane()] : 0;
+  const int warps_through = warp_inclusive_sum(own);
+  return {from_lane(warps_through - own, warp()) + through - value,
+          from_lane(warps_through, kWarp - 1)};
+}
+
+// The two kinds of mask. Each writes the bits of the group from `first` to shared memory.
+template <class T, class Map>
+struct Elements {
+  Operand<T, Map> mask;
+  uint64_t significant;
+
+  __device__ void read_group(int64_t first, int64_t numel, uint32_t* group) const {
+    constexpr int N = greater(8, kPerVector<T>);
+    constexpr int kBatch = std::is_same_v<Map, Flat>
+                               ? greater<int>(1, tuning::kPackVectors * 16 / (N * sizeof(T)))
+                               : 1;
+    using Piece = std::conditional_t<N == 16, uint16_t, uint8_t>;
+#pragma unroll 1
+    for (int batch = threadIdx.x; batch < kGroup / N; batch += kBatch * kPackThreads) {
+      Vec<T, N> loaded[kBatch];
+#pragma unroll
+      for (int u = 0; u < kBatch; ++u) {
+        const int64_t i = first + (batch + u * kPackThreads) * N;
+        loaded[u] = mask.template load<N>(i, overlap(i, N, numel));
+      }
+#pragma unroll
+      for (int u = 0; u < kBatch; ++u) {
+        reinterpret_cast<Piece*>(group)[batch + u * kPackThreads] =
+            truth_bits(loaded[u], significant);
+      }
+    }
+  }
+};
+
+struct Bits {
+  StoredBits stored;
+  Layout layout;
+
+  __device__ void read_group(int64_t first, int64_t numel, uint32_t* group) const {
+    for (int w = threadIdx.x; w < kGroup / 32; w += kPackThreads) {
+      const int64_t i = first + w * 32;
+      group[w] = read_bits(layout, i, overlap(i, 32, numel), stored);
+    }
+  }
+};
+
+// A block packs a group and ranks its tiles. It leaves the group's count for scan_kernel.
+template <class Mask>
+__global__ __launch_bounds__(kPackThreads) void pack_kernel(const __grid_constant__ Mask mask,
+                                                            const PackedMask packed,
+                                                            uint64_t* claimed) {
+  constexpr int kThreadsPerTile = kTile / 128;
+  __shared__ uint4 group[kPackThreads];
+  mask.read_group(int64_t{blockIdx.x} * kGroup, packed.numel, reinterpret_cast<uint32_t*>(group));
+  __syncthreads();  // Threads rank bits that others read.
+
+  using Words = Vec<uint64_t>;
+  Words bits = Words::load_aligned(reinterpret_cast<uint64_t*>(group + threadIdx.x));
+  const int64_t word = grid_thread() * 2, tile = grid_thread() / kThreadsPerTile;
+  const bool exists = tile < packed.tiles();
+  if (claimed && exists) {
+    Words taken = Words::load_aligned(claimed + word);
+#pragma unroll
+    for (int w = 0; w < Words::kWords; ++w) taken.words[w] |= bits.words[w] &= ~taken.words[w];
+    taken.store_aligned(claimed + word);
+  }
+  if (exists) Operand<uint64_t>(packed.words()).store(word, 2, bits);
+
+  const BlockSum sum = block_sum<kPackThreads>(popcount(bits.get(0)) + popcount(bits.get(1)));
+  if (exists && threadIdx.x % kThreadsPerTile == 0) packed.tile_ranks()[tile] = sum.before;
+  if (threadIdx.x == 0) {
+    packed.group_ranks()[blockIdx.x] = gridDim.x == 1 ? 0 : sum.total;
+    if (gridDim.x == 1) packed.write_header(sum.total);
+  }
+}
+
+// One block turns the groups' counts into ranks.
+__global__ __launch_bounds__(kScanThreads) void scan_kernel(const PackedMask packed) {
+  constexpr int N = 4;
+  const Operand<uint64_t> ranks(packed.group_ranks());
+  int64_t total = 0;
+  for (int64_t first = 0; first < packed.groups(); first += N * kScanThreads) {
+    const int64_t i = first + threadIdx.x * N;
+    const int valid = overlap(i, N, packed.groups());
+    Vec<uint64_t, N> counts = ranks.load<N>(i, valid);
+    const BlockSum sum =
+        block_sum<kScanThreads>(counts.get(0) + counts.get(1) + counts.get(2) + counts.get(3));
+    int64_t rank = total + sum.before;
+#pragma unroll
+    for (int e = 0; e < N; ++e) {
+      const int64_t count = counts.get(e);
+      counts.set(e, rank);
+      rank += count;
+    }
+    ranks.store(i, valid, counts);
+    total += sum.total;
+    __syncthreads();  // The next round overwrites block_sum's totals.
+  }
+  if (threadIdx.x == 0) packed.write_header(total);
+}
+
+__global__ __launch_bounds__(kThreads) void rank_kernel(const job::Rank job, int64_t n) {
+  const int64_t j = grid_thread();
+  if (j >= n) return;
+  const int64_t position = job.positions.data ? job.positions.row(j)
+                           : job.mask.test(j) ? j
+                                              : kNoRow;
+  job.ranks[j] = position == kNoRow ? kNoRow : job.mask.count_before(position);
+}
+
+__global__ void assert_count_kernel(const job::AssertCount job) {
+  assert(*job.count >= job.least && *job.count <= job.most &&
+         "torchmask: the values do not match the trues of their mask, or a position is uncovered");
+}
+
+// Writing straight to pinned memory answers sooner than the copy engine does.
+__global__ void post_counts_kernel(const job::PostCounts job) {
+  for (int64_t i = threadIdx.x; i < job.n; i += blockDim.x)
+    job.host[i] = job.counts[i * job.stride];
+}
+
+template <class Mask>
+void launch_pack(const Mask& mask, const job::Pack& job, const Queue& queue) {
+  launch<kPackThreads>(queue, pack_kernel<Mask>, job.packed.groups(), mask, job.packed,
+                       job.claimed);
+}
+
+}  // namespace
+
+template <>
+void run(const job::Pack& job, const Queue& queue) {
+  const MaskView& mask = job.mask;
+  if (job.packed.numel > 0 && mask.element_size == MaskView::kBits) {
+    launch_pack(Bits{{static_cast<const uint64_t*>(mask.data)}, mask.layout}, job, queue);
+  } else if (job.packed.numel > 0) {
+    with_element(mask.element_size, [&](auto element) {
+      with_map(all_flat(mask), [&](auto map) {
+        using T = decltype(element);
+        using Map = typename decltype(map)::type;
+        launch_pack(Elements<T, Map>{Operand<T, Map>(mask), mask.significant}, job, queue);
+      });
+    });
+  }
+  if (job.packed.groups() != 1) launch<kScanThreads>(queue, scan_kernel, 1, job.packed);
+}
+
+template <>
+void run(const job::Rank& job, const Queue& queue) {
+  const int64_t n = job.positions.data ? job.positions.count : job.mask.numel;
+  launch(queue, rank_kernel, ceil_div(n, kThreads), job, n);
+}
+
+template <>
+void run(const job::AssertCount& job, const Queue& queue) {
+  launch<1>(queue, assert_count_kernel, 1, job);
+}
+
+template <>
+void run(const job::PostCounts& job, const Queue& queue) {
+  launch<kWarp>(queue, post_counts_kernel, 1, job);
+}
+
+}  // namespace torchmask::cuda

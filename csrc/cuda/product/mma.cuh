@@ -1,0 +1,73 @@
+// One tensor-core instruction for every dtype. TF32 holds any half or bfloat16 exactly, and a float
+// as the sum of two. It also has one element a register, so fragments need no packing.
+#pragma once
+
+#include <cfloat>
+
+#include "../warp.cuh"
+
+namespace torchmask::cuda {
+
+// A lane's place in the fragments of a 16x8 by 8x8 product. With g = group() and q = quad():
+//   a = A[g][q], A[g + 8][q], A[g][q + 4], A[g + 8][q + 4]
+//   b = B[q][g], B[q + 4][g]
+//   c = C[g][2q], C[g][2q + 1], C[g + 8][2q], C[g + 8][2q + 1]
+__device__ inline int group() { return lane() / 4; }
+__device__ inline int quad() { return lane() % 4; }
+
+__device__ inline void mma_tf32(float (&c)[4], const float (&a)[4], const float (&b)[2]) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
+        "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));
+#else
+  // Turing has no TF32 and is not given this job. But a later GPU may run code built for it.
+#pragma unroll 1
+  for (int k = 0; k < 8; ++k) {
+    const int row = group() * 4 + k % 4, column = quad() * 8 + k % 4;
+    const float top = from_lane(k < 4 ? a[0] : a[2], row);
+    const float bottom = from_lane(k < 4 ? a[1] : a[3], row);
+    const float left = from_lane(k < 4 ? b[0] : b[1], column);
+    const float right = from_lane(k < 4 ? b[0] : b[1], column + 4);
+    c[0] += top * left, c[1] += top * right, c[2] += bottom * left, c[3] += bottom * right;
+  }
+#endif
+}
+
+template <int N>
+struct Split {
+  float high[N], low[N];
+
+  __device__ Split(const float (&values)[N], bool needed) {
+#pragma unroll
+    for (int e = 0; e < N; ++e) {
+      high[e] = needed ? bit_cast<float>(bit_cast<uint32_t>(values[e]) & 0xffffe000) : values[e];
+      low[e] = values[e] - high[e];
+    }
+  }
+};
+
+// c += a b. An operand that is "wide" has more bits than TF32, and is multiplied in two parts.
+template <bool kWideA, bool kWideB>
+__device__ void mma(float (&c)[4], const float (&a)[4], const float (&b)[2]) {
+  if constexpr (!kWideA && !kWideB) {
+    mma_tf32(c, a, b);
+  } else {
+    const Split<4> left(a, kWideA);
+    const Split<2> right(b, kWideB);
+    float term[4] = {};
+    if (kWideA) mma_tf32(term, left.low, right.high);
+    if (kWideB) mma_tf32(term, left.high, right.low);
+    // An infinity makes NaN of a low part. Hide that: the high parts give the right non-number.
+#pragma unroll
+    for (int e = 0; e < 4; ++e) term[e] = fmaxf(term[e], -FLT_MAX);
+    mma_tf32(term, left.high, right.high);
+    // Tensor cores truncate as they add, which over a long sum would cost a float several bits.
+#pragma unroll
+    for (int e = 0; e < 4; ++e) c[e] += term[e];
+  }
+}
+
+}  // namespace torchmask::cuda

@@ -1,0 +1,97 @@
+// w = y^T dropout(x)
+#include "product.cuh"
+
+namespace torchmask::cuda {
+namespace {
+
+// Each span of tokens leaves its own sums, [spans, rank, features], so their order is fixed.
+template <class Op>
+__global__ __launch_bounds__(Bands::kBlockThreads) void weight_parts_kernel(const Op op,
+                                                                            const Bands grid,
+                                                                            float* parts) {
+  using W = typename Op::WType;
+  constexpr int kGroups = Bands::kStep / 8;
+  const auto [span, band] = grid.bands.divide(grid_warp());
+  if (span >= grid.spans) return;
+  const int64_t f = band * Bands::kWidth + group() * kRun;
+  const int64_t end = lesser((span + 1) * grid.span, op.tokens);
+  const KeepRule rule = op.rule.load();
+  float sums[Op::kRankTiles][kRun][4] = {};
+
+  for (int64_t step = span * grid.span; step < end; step += Bands::kStep) {
+    const auto token = [&](int g, int half) { return step + g * 8 + half * 4 + quad(); };
+    decltype(op.load_x(0, 0)) runs[kGroups][2];
+    BitsOf<W> y[kGroups][Op::kRankTiles][4];
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+      runs[g][0] = op.load_x(token(g, 0), f);
+      runs[g][1] = op.load_x(token(g, 1), f);
+#pragma unroll
+      for (int k = 0; k < Op::kRankTiles * 4; ++k) {
+        y[g][k / 4][k % 4] =
+            op.load_y(token(g, k / 2 % 2), k / 4 * kRankTile + k % 2 * 8 + group());
+      }
+    }
+    uint32_t keep[kGroups][2];
+#pragma unroll
+    for (int k = 0; k < kGroups * 2; ++k)
+      keep[k / 2][k % 2] = op.keep_bits(rule, token(k / 2, k % 2), f);
+
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+      float x[2][kRun];
+      op.drop(keep[g][0], runs[g][0], x[0]);
+      op.drop(keep[g][1], runs[g][1], x[1]);
+#pragma unroll
+      for (int tile = 0; tile < Op::kRankTiles; ++tile) {
+        if (!op.has_rank(tile * kRankTile)) break;
+        const auto& bits = y[g][tile];
+        const float a[4] = {W::widen(bits[0]), W::widen(bits[1]), W::widen(bits[2]),
+                            W::widen(bits[3])};
+#pragma unroll
+        for (int e = 0; e < kRun; ++e)
+          mma<Op::kWideW, Op::kWideX>(sums[tile][e], a, {x[0][e], x[1][e]});
+      }
+    }
+  }
+
+#pragma unroll
+  for (int k = 0; k < Op::kRankTiles * 4; ++k) {
+    const int tile = k / 4, c = k % 4;
+    const int r = tile * kRankTile + c / 2 * 8 + group();
+    const int64_t column = band * Bands::kWidth + (quad() * 2 + c % 2) * kRun;
+    float run[kRun];
+#pragma unroll
+    for (int e = 0; e < kRun; ++e) run[e] = sums[tile][e][c];
+    Operand<uint32_t>(parts).store((span * op.rank + r) * op.features + column,
+                                   op.valid(r, op.rank, column), narrow<Float>(run));
+  }
+}
+
+template <class W>
+__global__ __launch_bounds__(kThreads) void sum_parts_kernel(const float* parts, int64_t spans,
+                                                             int64_t numel, float scale, void* w) {
+  const int64_t i = grid_thread();
+  if (i >= numel) return;
+  float sum[1] = {};
+#pragma unroll 16
+  for (int64_t span = 0; span < spans; ++span) sum[0] += parts[span * numel + i];
+  sum[0] *= scale;
+  static_cast<BitsOf<W>*>(w)[i] = narrow<W>(sum).get(0);
+}
+
+}  // namespace
+
+void compute_w(const job::DropoutProduct& job, const Queue& queue) {
+  with_product(job, [&](auto op) {
+    using Op = decltype(op);
+    const Bands grid(job, weight_parts_kernel<Op>, 1, queue);
+    const int64_t numel = job.rank * job.features;
+    float* parts = queue.scratch<float>(grid.spans * numel);
+    launch<Bands::kBlockThreads>(queue, weight_parts_kernel<Op>, grid.blocks(), op, grid, parts);
+    launch(queue, sum_parts_kernel<typename Op::WType>, ceil_div(numel, kThreads), parts,
+           grid.spans, numel, job.scale, job.w);
+  });
+}
+
+}  // namespace torchmask::cuda

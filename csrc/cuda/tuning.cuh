@@ -1,0 +1,35 @@
+// Every constant that changes the kernels' speed but not their results. Measured on an H100.
+#pragma once
+
+namespace torchmask::cuda::tuning {
+
+constexpr int kThreads = 256;
+
+// 16-byte vectors that a thread has in flight.
+constexpr int kDropoutVectors = 2;
+constexpr int kFillVectors = 4;
+constexpr int kPackVectors = 8;
+constexpr int kGatherVectors = 4;
+constexpr int kSumVectors = 8;
+
+// Single elements that a thread has in flight, when it visits a mask's trues.
+constexpr int kVisitElements = 4;
+
+// Data that one warp of compress or merge passes through shared memory.
+constexpr int kSliceBytes = 4096;
+
+// When fewer than one element in this many is selected, compress fetches them one by one.
+constexpr int kSparseRatio = 16;
+
+// Gather copies a row to shared memory first when it picks at least one element in this many.
+constexpr int kStagedGatherRatio = 8;
+
+// Rows narrower than this, and sums of fewer elements than this, are added with atomics where the
+// order is free. Sorting costs more there than it saves.
+constexpr int kAtomicRowBytes = 128;
+constexpr int kAtomicElements = 1 << 21;
+
+// Blocks a multiprocessor, for kernels that loop over their work.
+constexpr int kLoopingBlocks = 8;
+
+}  // namespace torchmask::cuda::tuning

@@ -1,0 +1,98 @@
+// A warp's share of a packed mask.
+#pragma once
+
+#include "vector.cuh"
+
+namespace torchmask::cuda {
+
+constexpr unsigned kAllLanes = 0xffffffff;
+constexpr int kTile = PackedMask::kTile;
+
+template <class T>
+__device__ T from_lane(T value, int source) {
+  return __shfl_sync(kAllLanes, value, source);
+}
+
+__device__ inline int warp_inclusive_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const int below = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane() >= distance) value += below;
+  }
+  return value;
+}
+
+// The elements of type T that a warp moves at once: a tile, or an even part of one.
+template <class T>
+constexpr int kSlice = lesser<int>(kTile, tuning::kSliceBytes / sizeof(T));
+
+// Which row of [outer, numel] a warp works on, and where in it.
+struct WarpGrid {
+  int64_t warps;
+  Divider per_row;
+
+  WarpGrid(int64_t outer, int64_t numel, int span)
+      : warps(outer * ceil_div(numel, span)), per_row(ceil_div(numel, span)) {}
+
+  int64_t blocks() const { return ceil_div(warps, kWarps); }
+  __device__ bool has_work() const { return grid_warp() < warps; }
+  __device__ Divider::Result place() const { return per_row.divide(grid_warp()); }
+};
+
+// The trues of one ranked vector.
+struct VectorBits {
+  uint32_t bits;
+  int rank;  // Of its first true, from the start of the slice.
+};
+
+// The bits of a tile, 32 in each lane, ranked over the slice of kSpan elements from `first`.
+// Loading and ranking are apart so that a warp can have several masks' loads in flight.
+template <int kSpan>
+struct WarpBits {
+  uint32_t word;
+  int before;    // Trues of the slice in the lanes below.
+  int count;     // Trues in the slice.
+  int64_t rank;  // Trues before the slice.
+
+  __device__ void load(const PackedMask& mask, int64_t first) {
+    const int64_t tile = static_cast<uint64_t>(first) / kTile;
+    word = reinterpret_cast<const uint32_t*>(mask.words())[tile * kWarp + lane()];
+    rank = mask.count_before_tile(tile);
+  }
+
+  // Trues of rank `limit` and over become false.
+  __device__ void rank_up_to(int64_t first, int64_t limit) {
+    const int through = warp_inclusive_sum(__popc(word));
+    before = through - __popc(word);
+    const int skipped = kSpan == kTile ? 0 : from_lane(before, owner(first, 0));
+    count = from_lane(through, owner(first, kSpan - 1)) - skipped;
+    before -= skipped;
+    rank += skipped;
+    if (rank + count > limit) {
+      count = greater<int64_t>(0, limit - rank);
+      while (word && before + __popc(word) > count) word ^= 0x80000000u >> __clz(word);
+    }
+  }
+
+  // The N elements at `offset` in the slice. The whole warp must call this.
+  template <int N>
+  __device__ VectorBits at(int64_t first, int offset) const {
+    const uint32_t bits = from_lane(word, owner(first, offset));
+    const int shift = offset % 32;
+    return {bits >> shift & low_bits(N),
+            from_lane(before, owner(first, offset)) + __popc(bits & ((1u << shift) - 1))};
+  }
+
+  __device__ static int owner(int64_t first, int offset) {
+    return ((kSpan == kTile ? 0 : static_cast<unsigned>(first) % kTile) + offset) / 32;
+  }
+};
+
+// How many elements `p` lies past a 16-byte boundary. Staging a span that far into an aligned
+// buffer lets both sides of the copy use whole vectors.
+template <class T>
+__device__ int lead_of(const T* p) {
+  return reinterpret_cast<uintptr_t>(p) % 16 / sizeof(T);
+}
+
+}  // namespace torchmask::cuda

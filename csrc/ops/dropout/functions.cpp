@@ -1,0 +1,208 @@
+#include <ATen/core/Generator.h>
+#include <ATen/native/TypeProperties.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/randint.h>
+
+#include "../support/autograd.h"
+#include "../support/backend.h"
+#include "primitives.h"
+
+namespace torchmask {
+namespace {
+
+using OptionalGenerator = std::optional<at::Generator>;
+
+void check_real(const char* op, const char* name, const Tensor& tensor) {
+  check_dense(op, name, tensor);
+  const ScalarType dtype = tensor.scalar_type();
+  TORCH_CHECK(
+      dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat || dtype == at::kDouble,
+      op, ": ", name, " must be float16, bfloat16, float32 or float64, but has dtype ", dtype);
+}
+
+// Primitives are pure. All of their randomness comes from this one randint, which the compiler,
+// checkpointing, vmap and CUDA graphs each know how to treat.
+Tensor seed_for(const Tensor& input, const OptionalTensor& given,
+                const OptionalGenerator& generator) {
+  Tensor seed;
+  if (given) {
+    seed = *given;
+  } else {
+    const bool foreign = generator && generator->device().type() != input.device().type();
+    if (input.is_cuda() && !foreign && is_plain(input)) {
+      const Backend backend(input.device());
+      if (!backend.gpu()->is_capturing()) {
+        seed = at::empty({}, at::kLong);
+        *seed.data_ptr<int64_t>() = backend.gpu()->draw_seed(generator);
+        return seed;
+      }
+    }
+    const auto options =
+        at::dtype(at::kLong).device(foreign ? generator->device() : input.device());
+    seed = generator ? at::randint(INT64_MIN, INT64_MAX, {}, generator, options)
+                     : at::randint(INT64_MIN, INT64_MAX, {}, options);
+  }
+  if (seed.dim() > 0) seed = seed.reshape({});
+  return seed.is_cpu() || seed.device() == input.device() ? seed : seed.to(input.device());
+}
+
+// Row-major strides over `shape` with each shared dim counted as 1, and 0 along it.
+ShapeVector stream_strides(const char* op, Shape shape, at::IntArrayRef shared_dims = {}) {
+  const int64_t dims = shape.size();
+  c10::SmallVector<bool, 8> shared(dims, false);
+  for (const int64_t dim : shared_dims) {
+    TORCH_CHECK_INDEX(dim >= -dims && dim < dims, op, ": shared_dims must lie in [", -dims, ", ",
+                      dims, ") for shape ", shape, ", but has ", dim);
+    shared[dim < 0 ? dim + dims : dim] = true;
+  }
+  ShapeVector strides(dims, 0);
+  SymInt stride = 1;
+  for (int64_t d = dims - 1; d >= 0; --d) {
+    if (shared[d] || surely_equal(shape[d], 1)) continue;
+    strides[d] = stride;
+    stride *= shape[d];
+  }
+  return strides;
+}
+
+// Keeps the mean and variance of SELU's output (Klambauer et al., 2017).
+void make_alpha(DropoutPlan& plan) {
+  constexpr double kSaturation = 1.7580993408473766;
+  const double p = plan.p;
+  if (p == 1) return;
+  plan.scale = 1 / std::sqrt((kSaturation * kSaturation * p + 1) * (1 - p));
+  plan.shift_kept = kSaturation * plan.scale * p;
+  plan.shift_dropped = kSaturation * plan.scale * (p - 1);
+}
+
+// `input` may be the part, from `origin`, of a tensor of shape `whole`.
+DropoutPlan plan_for(const Tensor& input, double p, at::IntArrayRef shared_dims, bool alpha,
+                     OptionalShape whole = {}, OptionalShape origin = {}) {
+  const char* op = alpha ? "alpha_dropout" : "dropout";
+  check_real(op, "input", input);
+  auto plan =
+      DropoutPlan::plain(p, stream_strides(op, whole.value_or(input.sym_sizes()), shared_dims));
+  for (size_t d = 0; origin && d < origin->size(); ++d)
+    plan.first += origin->at(d) * plan.stream_strides[d];
+  if (alpha) make_alpha(plan);
+  return plan;
+}
+
+Tensor dropout(const Tensor& input, double p, at::IntArrayRef shared_dims, bool alpha,
+               const OptionalTensor& seed, OptionalGenerator generator, OptionalShape whole,
+               OptionalShape origin) {
+  const DropoutPlan plan = plan_for(input, p, shared_dims, alpha, whole, origin);
+  return apply_dropout(input, {}, {}, seed_for(input, seed, generator), plan, input.scalar_type());
+}
+
+void dropout_(const Tensor& input, double p, at::IntArrayRef shared_dims, bool alpha,
+              const OptionalTensor& given_seed, OptionalGenerator generator) {
+  const DropoutPlan plan = plan_for(input, p, shared_dims, alpha);
+  const bool direct = can_write_directly("dropout", input, given_seed.value_or(Tensor()));
+  const Tensor seed = seed_for(input, given_seed, generator);
+  if (direct) return apply_dropout_in_place(input, seed, plan);
+  input.copy_(apply_dropout(input, {}, {}, seed, plan, input.scalar_type()));
+}
+
+Tensor dropout_mask(const Tensor& seed, double p, Shape shape, at::IntArrayRef shared_dims) {
+  check_dense("dropout_mask", "the mask", seed);
+  for (const SymInt& size : shape) {
+    TORCH_SYM_CHECK(size.sym_ge(0), "dropout_mask: shape must have no negative size, but is ",
+                    shape);
+  }
+  return keep_mask(seed.reshape({}), p, shape, stream_strides("dropout_mask", shape, shared_dims));
+}
+
+Tensor dropout_add(const Tensor& input, const Tensor& residual, const OptionalTensor& bias,
+                   double p, const OptionalTensor& seed, OptionalGenerator generator) {
+  const char* op = "dropout_add";
+  check_real(op, "input", input);
+  ShapeVector dropped(input.sym_sizes());
+  at::native::ResultTypeState types = at::native::update_result_type_state(input, {});
+  const auto admit = [&](const char* name, const Tensor& addend) {
+    if (addend.dim() > 0 || !addend.is_cpu()) check_same_device(op, name, addend, input);
+    TORCH_CHECK(!addend.is_complex(), op, ": ", name, " must be real, but has dtype ",
+                addend.scalar_type());
+    types = at::native::update_result_type_state(addend, types);
+  };
+  admit("residual", residual);
+  if (bias) {
+    admit("bias", *bias);
+    dropped = broadcast(op, "input", dropped, "bias", bias->sym_sizes());
+  }
+  const ShapeVector shape = broadcast(op, "input", dropped, "residual", residual.sym_sizes());
+  const ScalarType dtype = at::native::result_type(types);
+
+  // Where only the residual has a dim, one decision is shared along it.
+  ShapeVector strides = stream_strides(op, dropped);
+  strides.insert(strides.begin(), shape.size() - dropped.size(), 0);
+  const auto ready = [&](const Tensor& addend) {
+    return expand_to(addend.to(input.device(), dtype), shape);
+  };
+  // Only a 0-dim input can be wider than the result.
+  return apply_dropout(input.dim() == 0 ? ready(input) : expand_to(input, shape),
+                       bias ? ready(*bias) : Tensor(), ready(residual),
+                       seed_for(input, seed, generator), DropoutPlan::plain(p, std::move(strides)),
+                       dtype);
+}
+
+Tensor dropout_linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
+                      double p, std::optional<ScalarType> autocast, const OptionalTensor& seed,
+                      OptionalGenerator generator) {
+  const char* op = "dropout_linear";
+  check_real(op, "input", input);
+  check_real(op, "weight", weight);
+  check_same_device(op, "weight", weight, input);
+  if (weight.dim() == 1) {
+    return dropout_linear(input, weight.unsqueeze(0), bias, p, autocast, seed, generator)
+        .squeeze(-1);
+  }
+  TORCH_CHECK(
+      input.dim() >= 1 && weight.dim() == 2 && equal(input.sym_size(-1), weight.sym_size(1)), op,
+      ": input must have shape [..., in] and weight [out, in], but they have ", input.sym_sizes(),
+      " and ", weight.sym_sizes());
+  const bool casts = autocast && weight.scalar_type() != at::kDouble;
+  const ScalarType compute = casts ? *autocast : weight.scalar_type();
+  OptionalTensor ready_bias;
+  if (bias) {
+    check_real(op, "bias", *bias);
+    check_same_device(op, "bias", *bias, input);
+    TORCH_CHECK(casts || bias->scalar_type() == compute, op, ": bias must have the weight's dtype ",
+                compute, ", but has ", bias->scalar_type());
+    TORCH_CHECK(
+        bias->dim() <= 1 &&
+            (surely_equal(bias->sym_numel(), 1) || equal(bias->sym_numel(), weight.sym_size(0))),
+        op, ": bias must have shape [", weight.sym_size(0), "], but has ", bias->sym_sizes());
+    ready_bias = expand_to(*bias, weight.sym_size(0));
+  }
+  return dropout_product(input, weight, ready_bias, seed_for(input, seed, generator), p,
+                         job::DropoutProduct::kY, compute, compute);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torchmask, library) {
+  const std::vector<at::Tag> random{at::Tag::nondeterministic_seeded};
+  define_function(library,
+                  "dropout(Tensor input, float p, int[] shared_dims, bool alpha, Tensor? seed, "
+                  "Generator? generator, SymInt[]? whole=None, SymInt[]? origin=None) -> Tensor",
+                  dropout, random);
+  define_function(
+      library,
+      "dropout_(Tensor(a!) input, float p, int[] shared_dims, bool alpha, Tensor? seed, "
+      "Generator? generator) -> ()",
+      dropout_, random);
+  define_function(library,
+                  "dropout_mask(Tensor seed, float p, SymInt[] shape, int[] shared_dims) -> Tensor",
+                  dropout_mask);
+  define_function(library,
+                  "dropout_add(Tensor input, Tensor residual, Tensor? bias, float p, Tensor? seed, "
+                  "Generator? generator) -> Tensor",
+                  dropout_add, random);
+  define_function(library,
+                  "dropout_linear(Tensor input, Tensor weight, Tensor? bias, float p, "
+                  "ScalarType? autocast, Tensor? seed, Generator? generator) -> Tensor",
+                  dropout_linear, random);
+}
+
+}  // namespace torchmask

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "../support/tensors.h"
+
+namespace torchmask {
+
+// What a dropout does, apart from its seed. The fields are those of job::Dropout and job::Draws.
+struct DropoutPlan {
+  double p, scale, shift_kept, shift_dropped;
+  ShapeVector stream_strides;
+  SymInt first;
+
+  // Shifts of -0.0 change nothing, not even the sign of a zero.
+  static DropoutPlan plain(double p, ShapeVector stream_strides, SymInt first = 0) {
+    return {p, p < 1 ? 1 / (1 - p) : 0, -0.0, -0.0, std::move(stream_strides), std::move(first)};
+  }
+};
+
+// The tensors have one shape. The bias and the residual, which may be undefined, have `dtype`.
+// `seed` is a 0-dim int64 tensor on the CPU or with the input.
+Tensor apply_dropout(const Tensor& input, const Tensor& bias, const Tensor& residual,
+                     const Tensor& seed, const DropoutPlan& plan, ScalarType dtype);
+
+// For a target that can_write_directly.
+void apply_dropout_in_place(const Tensor& target, const Tensor& seed, const DropoutPlan& plan);
+
+SeededRule rule_of(const Tensor& seed, double p);
+
+// Whether kernels take these two types together.
+bool is_kernel_pair(ScalarType a, ScalarType b);
+
+// `seed` is on the result's device.
+extern const Operator<Tensor(const Tensor& seed, double p, Shape shape, Shape stream_strides)>
+    keep_mask;
+
+// job::DropoutProduct on tensors, for any rank. `a` and `b` are the two factors other than
+// `result`, in the order x, w, y. They are cast to `compute`, and the result to `dtype`.
+extern const Operator<Tensor(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
+                             const Tensor& seed, double p, int64_t result, ScalarType compute,
+                             ScalarType dtype)>
+    dropout_product;
+
+}  // namespace torchmask

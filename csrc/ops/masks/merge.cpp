@@ -1,0 +1,141 @@
+// The primitive that spreads values over the trues of masks.
+#include "../support/autograd.h"
+#include "../support/fill_value.h"
+#include "primitives.h"
+
+namespace torchmask {
+
+const decltype(merge) merge("_merge");
+
+namespace {
+
+bool is_one_value(const Tensor& tensor) {
+  const Layout layout = layout_of(tensor.sizes(), tensor.strides());
+  return tensor.numel() > 1 && layout.last_offset() == 0;
+}
+
+// Each job after the first works in place on the output.
+void run_merge(const Backend& backend, TensorList given, const Tensor& packed, const Tensor& base,
+               const Scalar& fill, int64_t dim, int64_t dims, const Tensor& output) {
+  if (output.numel() == 0) return;
+  const Axis axis(output.sizes(), dim, dims);
+  Widening wide(output.element_size(), axis.inner);
+  wide.allow_for(view_of(base));
+  wide.allow_for(view_of(output));
+  Tensors values;
+  for (const Tensor& tensor : given) {
+    values.push_back(is_one_value(tensor) ? tensor : tensor.contiguous());
+    wide.allow_for(view_of(values.back()));
+  }
+  job::Background background{wide(view_of(base)), constant_of(fill, output.scalar_type())};
+
+  const bool by_tile = moves_by_tile(axis, wide.inner());
+  const int64_t masks = values.size(), batch = by_tile ? job::Merge::kMaxSources : 1;
+  for (int64_t first = 0; first < masks; first += batch) {
+    if (by_tile) {
+      job::Merge job{wide.element_size(), axis.outer,       overlap(first, batch, masks), {},
+                     background,          output.data_ptr()};
+      for (int s = 0; s < job.count; ++s) {
+        const Tensor& source = values[first + s];
+        job.sources[s] = {packed_view(packed, axis.length, first + s), source.const_data_ptr(),
+                          source.size(dim), is_one_value(source)};
+      }
+      backend.run(&job);
+    } else {
+      const Tensor rows = allocate(SymInt(axis.length), packed.options());
+      const job::Rank rank{packed_view(packed, axis.length, first), {}, rows.data_ptr<int64_t>()};
+      const job::Gather gather{wide.element_size(),
+                               axis.outer,
+                               wide.inner(),
+                               resolved_indices(rows, values[first].size(dim)),
+                               wide(view_of(values[first])),
+                               background,
+                               output.data_ptr()};
+      backend.run(&rank);
+      backend.run(&gather);
+    }
+    background.view = wide(view_of(output));
+  }
+}
+
+Tensor merge_kernel(TensorList values, const Tensor& packed, const OptionalTensor& base,
+                    const Scalar& fill, int64_t dim, Shape mask_shape, int64_t rule, bool check) {
+  Tensor output =
+      allocate(replace_dims(values[0].sym_sizes(), dim, 1, mask_shape), values[0].options());
+  if (output.is_meta()) return output;
+  const Backend backend(output.device());
+  enforce_counts(backend, values, packed, dim, concrete(mask_shape), CountRule(rule), check);
+  run_merge(backend, values, packed, base.value_or(Tensor()), fill, dim, mask_shape.size(), output);
+  return output;
+}
+
+template <class Forward>
+Tensor with_derivatives(TensorList values, const Tensor& packed, const Tensor& base, int64_t dim,
+                        Shape mask_shape, int64_t rule, const Forward& forward) {
+  Tensors inputs{base};
+  ShapeVector sizes;
+  for (const Tensor& tensor : values) {
+    inputs.push_back(tensor);
+    sizes.push_back(tensor.sym_size(dim));
+  }
+  const auto pullback = [=, shape = ShapeVector(mask_shape)](const Gradient& g) {
+    const Tensor &grad = g.of_result, &all = g.saved[0];
+    const int64_t masks = sizes.size(), dims = shape.size();
+    const SymInt words = PackedMask::buffer_size(product(shape));
+    Tensors grads(1 + masks);
+    if (g.wanted[0] && masks == 1 && rule != kAnyCount) {  // Then every true was overwritten.
+      ShapeVector broadcast_shape = shape;
+      broadcast_shape.append(grad.dim() - dim - dims, 1);
+      grads[0] = fill(grad, all, broadcast_shape, 0, {}, false);
+    } else if (g.wanted[0]) {
+      Tensors zeros;
+      for (const SymInt& size : sizes) {
+        zeros.push_back(
+            expanded_zeros(replace_dims(grad.sym_sizes(), dim, dims, size), grad.options()));
+      }
+      grads[0] = merge(zeros, all, grad, 0, dim, shape, kAnyCount, false);
+    }
+    for (int64_t k = 0; k < masks; ++k) {
+      if (!g.wanted[1 + k]) continue;
+      const Tensor own = masks == 1 ? all : all.narrow_symint(0, words * k, words);
+      grads[1 + k] = compress(grad, own, dim, dims, sizes[k], Scalar(0));
+    }
+    return grads;
+  };
+  return differentiable(
+      "Merge", inputs, packed, forward,
+      [&](const Tensors& t) {
+        return merge(TensorList(t).slice(1), packed, if_defined(t[0]), 0, dim, mask_shape,
+                     kAnyCount, false);
+      },
+      pullback);
+}
+
+Tensor merge_autograd(TensorList values, const Tensor& packed, const OptionalTensor& base,
+                      const Scalar& fill, int64_t dim, Shape mask_shape, int64_t rule, bool check) {
+  return with_derivatives(values, packed, base.value_or(Tensor()), dim, mask_shape, rule, [&] {
+    return merge(values, packed, base, fill, dim, mask_shape, rule, check);
+  });
+}
+
+}  // namespace
+
+void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& packed,
+                    Shape mask_shape, CountRule rule, bool check) {
+  with_derivatives(values, packed, target, 0, mask_shape, rule, [&] {
+    const Backend backend(target.device());
+    enforce_counts(backend, values, packed, 0, concrete(mask_shape), rule, check);
+    mark_changed(target);
+    run_merge(backend, values, packed, target, 0, 0, mask_shape.size(), target);
+    return target;
+  });
+}
+
+TORCH_LIBRARY_FRAGMENT(torchmask, library) {
+  define_primitive(library,
+                   "_merge(Tensor[] values, Tensor packed, Tensor? base, Scalar fill, int dim, "
+                   "SymInt[] mask_shape, int rule, bool check) -> Tensor",
+                   merge_kernel, merge_autograd);
+}
+
+}  // namespace torchmask

@@ -1,0 +1,129 @@
+// Making packed masks, and reading counts from them.
+#include <ATen/ops/zeros.h>
+
+#include "../support/autograd.h"
+#include "../take/primitives.h"
+#include "primitives.h"
+
+namespace torchmask {
+
+const decltype(pack) pack("_pack");
+const decltype(claim) claim("_claim");
+const decltype(count_before) count_before("_count_before");
+
+namespace {
+
+// All bits but the signs of floats, since -0.0 is zero.
+uint64_t significant_bits(ScalarType dtype) {
+  switch (dtype) {
+    case at::kFloat4_e2m1fn_x2:
+      return 0x7777777777777777;
+    case at::kFloat8_e4m3fn:
+    case at::kFloat8_e5m2:
+      return 0x7f7f7f7f7f7f7f7f;
+    case at::kHalf:
+    case at::kBFloat16:
+    case at::kComplexHalf:
+      return 0x7fff7fff7fff7fff;
+    case at::kFloat:
+    case at::kComplexFloat:
+      return 0x7fffffff7fffffff;
+    case at::kDouble:
+    case at::kComplexDouble:
+      return 0x7fffffffffffffff;
+    default:  // In the fnuz types, the sign bit alone is NaN.
+      return ~uint64_t{0};
+  }
+}
+
+Tensor allocate_packed(int64_t masks, Shape shape, const Tensor& model) {
+  return allocate(PackedMask::buffer_size(product(shape)) * masks,
+                  model.options().dtype(at::kLong));
+}
+
+Tensor pack_kernel(const Tensor& mask, OptionalShape packed_shape, Shape shape) {
+  Tensor packed = allocate_packed(1, shape, mask);
+  if (packed.is_meta()) return packed;
+  // This type has no zero: its all-zero bits are 2^-127.
+  const Tensor source =
+      mask.scalar_type() == at::kFloat8_e8m0fnu ? mask.new_ones({}, at::kBool) : mask;
+  const job::Pack job{mask_view(source, packed_shape, concrete(shape)),
+                      packed_view(packed, product(shape).expect_int()), nullptr};
+  Backend(packed.device()).run(&job);
+  return packed;
+}
+
+Tensor claim_kernel(TensorList masks, Shape shape) {
+  Tensor packed = allocate_packed(masks.size(), shape, masks[0]);
+  if (packed.is_meta()) return packed;
+  const int64_t numel = product(shape).expect_int();
+  const Backend backend(packed.device());
+  const Tensor claimed =
+      at::zeros(packed_view(packed, numel).tiles() * PackedMask::kWordsPerTile, packed.options());
+  for (size_t k = 0; k < masks.size(); ++k) {
+    const job::Pack job{
+        mask_view(masks[k], is_packed(masks[k]) ? OptionalShape(shape) : std::nullopt,
+                  concrete(shape)),
+        packed_view(packed, numel, k), static_cast<uint64_t*>(claimed.data_ptr())};
+    backend.run(&job);
+  }
+  return packed;
+}
+
+Tensor count_before_kernel(const Tensor& packed, SymInt numel, const Tensor& positions) {
+  Tensor ranks = allocate(positions.sym_sizes(), packed.options());
+  if (ranks.is_meta() || ranks.numel() == 0) return ranks;
+  const Backend backend(ranks.device());
+  const CheckedIndices checked(backend, positions, numel.expect_int() + 1,
+                               IndexMode::kRaiseIfNegative, /*check=*/false);
+  const job::Rank job{packed_view(packed, numel.expect_int()), checked.indices,
+                      ranks.data_ptr<int64_t>()};
+  backend.run(&job);
+  const auto bad = checked.wait_for_fault();
+  TORCH_CHECK_INDEX(!bad, "count_before: positions must lie in [0, ", numel, "], but one is ",
+                    *bad);
+  return ranks;
+}
+
+}  // namespace
+
+PackedMask packed_view(const Tensor& packed, int64_t numel, int64_t k) {
+  const int64_t size = PackedMask::buffer_size(numel);
+  TORCH_INTERNAL_ASSERT(packed.is_contiguous() && packed.numel() >= (k + 1) * size);
+  return {const_cast<int64_t*>(packed.const_data_ptr<int64_t>()) + k * size, numel};
+}
+
+MaskView mask_view(const Tensor& mask, OptionalShape packed_shape, at::IntArrayRef shape,
+                   at::IntArrayRef order) {
+  const at::IntArrayRef sizes = packed_shape ? concrete(*packed_shape) : mask.sizes();
+  at::DimVector strides(shape.size(), 0);
+  int64_t numel = 1;
+  for (int64_t d = sizes.size() - 1, k = shape.size() - 1; d >= 0; numel *= sizes[d--], --k) {
+    if (sizes[d] != 1) strides[k] = packed_shape ? numel : mask.stride(d);
+  }
+  const Layout layout = layout_of(shape, strides, order);
+  if (packed_shape) return {{packed_view(mask, numel).words(), layout}};
+  return {{const_cast<void*>(mask.const_data_ptr()), layout},
+          static_cast<int>(mask.element_size()),
+          significant_bits(mask.scalar_type())};
+}
+
+SymInt count_of(const Tensor& packed) {
+  if (is_plain(packed)) {
+    return Backend(packed.device()).read_counts(packed.const_data_ptr<int64_t>(), 0, 1)[0];
+  }
+  const SymInt count = packed.select(0, 0).item().toSymInt();
+  TORCH_SYM_CHECK(count.sym_ge(0), "torchmask: a count is negative");
+  return count;
+}
+
+TORCH_LIBRARY_FRAGMENT(torchmask, library) {
+  define_primitive(library, "_pack(Tensor mask, SymInt[]? packed_shape, SymInt[] shape) -> Tensor",
+                   pack_kernel);
+  define_primitive(library, "_claim(Tensor[] masks, SymInt[] shape) -> Tensor", claim_kernel);
+  define_primitive(library,
+                   "_count_before(Tensor packed, SymInt numel, Tensor positions) -> Tensor",
+                   count_before_kernel);
+}
+
+}  // namespace torchmask

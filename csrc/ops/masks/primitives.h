@@ -1,0 +1,76 @@
+// The primitives over masks. A `packed` tensor is the int64 buffer of a core PackedMask.
+#pragma once
+
+#include "../support/backend.h"
+#include "../support/tensors.h"
+
+namespace torchmask {
+
+// Packs `mask`, broadcast to `shape`. With a `packed_shape`, it is itself packed.
+extern const Operator<Tensor(const Tensor& mask, OptionalShape packed_shape, Shape shape)> pack;
+
+// Packs the positions that each mask is first to hold, one buffer after another. Each mask is of
+// bytes, or packed.
+extern const Operator<Tensor(TensorList masks, Shape shape)> claim;
+
+extern const Operator<Tensor(const Tensor& packed, SymInt numel, const Tensor& positions)>
+    count_before;
+
+// Here and in `compress`, a `size` without a `fill` must be the mask's count.
+extern const Operator<Tensor(const Tensor& packed, Shape shape, SymInt size,
+                             std::optional<int64_t> fill, bool row_major)>
+    positions;
+
+// The mask covers `dims` dims of the input from `dim`.
+extern const Operator<Tensor(const Tensor& input, const Tensor& packed, int64_t dim, int64_t dims,
+                             SymInt size, const std::optional<Scalar>& fill)>
+    compress;
+
+// How many slices of values a mask must be given.
+enum CountRule : int64_t { kAnyCount, kKnownEnough, kEnough, kExact, kExactAndCovering };
+
+// The adjoint of `compress`, for any number of disjoint masks. `base` has the result's shape.
+extern const Operator<Tensor(TensorList values, const Tensor& packed, const OptionalTensor& base,
+                             const Scalar& fill, int64_t dim, Shape mask_shape, int64_t rule,
+                             bool check)>
+    merge;
+
+// `mask` is bytes of the input's shape, or packed with a `mask_shape` that broadcasts to it.
+extern const Operator<Tensor(const Tensor& input, const Tensor& mask, Shape mask_shape,
+                             const Scalar& number, const OptionalTensor& value, bool invert)>
+    fill;
+
+// These two are for a target that can_write_directly. That of a merge must be contiguous.
+void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& packed,
+                    Shape mask_shape, CountRule rule, bool check);
+void fill_in_place(const Tensor& target, const Tensor& mask, Shape mask_shape, const Scalar& number,
+                   const Tensor& value);
+
+// Waits for the number of trues. While tracing, it is a symbol.
+SymInt count_of(const Tensor& packed);
+
+// Shared by the kernels.
+
+inline bool is_packed(const Tensor& mask) { return mask.scalar_type() == at::kLong; }
+
+// The k-th of the masks in `packed`.
+PackedMask packed_view(const Tensor& packed, int64_t numel, int64_t k = 0);
+MaskView mask_view(const Tensor& mask, OptionalShape packed_shape, at::IntArrayRef shape,
+                   at::IntArrayRef order = {});
+
+// Whether to move single elements, a tile at a time. Otherwise whole rows are gathered.
+inline bool moves_by_tile(const Axis& axis, int64_t inner) {
+  return inner == 1 && (axis.outer == 1 || axis.length >= PackedMask::kTile);
+}
+
+// Rows, or kNoRow, along an axis of the given length.
+inline Indices resolved_indices(const Tensor& rows, int64_t length) {
+  return {rows.const_data_ptr(), IndexType::kInt64, rows.numel(),
+          IndexMode::kFill,      Divider(length),   nullptr};
+}
+
+void enforce_counts(const Backend& backend, TensorList values, const Tensor& packed, int64_t dim,
+                    at::IntArrayRef mask_shape, CountRule rule, bool check);
+void check_enough(int64_t count, int64_t rows, int64_t inner);
+
+}  // namespace torchmask

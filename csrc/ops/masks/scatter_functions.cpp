@@ -1,0 +1,188 @@
+// The functions that write at the trues of a mask: fill, scatter, decompress and unmask.
+#include "../support/autograd.h"
+#include "../support/fill_value.h"
+#include "mask.h"
+
+namespace torchmask {
+namespace {
+
+ShapeVector result_shape(const char* op, const Tensor& input, const Mask& mask, bool in_place) {
+  check_dense(op, "input", input);
+  ShapeVector shape = broadcast(op, "input", input.sym_sizes(), "the mask", mask.shape());
+  TORCH_CHECK(!in_place || equal(shape, input.sym_sizes()), op, ": the mask's shape ", mask.shape(),
+              " must broadcast to the input's shape ", input.sym_sizes());
+  return shape;
+}
+
+// Each of these two returns `input` when it has changed that in place.
+
+Tensor fill_masked(const Tensor& input, const Tensor& mask_tensor, OptionalShape packed_shape,
+                   const Scalar& number, const OptionalTensor& tensor, bool in_place) {
+  const char* op = in_place ? "masked_fill_" : "masked_fill";
+  Mask mask(op, mask_tensor, packed_shape, input.device());
+  const ShapeVector shape = result_shape(op, input, mask, in_place);
+  const FillValue value(op, "value", number, tensor, input);
+  value.check_zero_dim(op, "value");
+
+  // Bytes that are read once, in order, are best left as they are. Bits are less to read again,
+  // and less for autograd to keep.
+  mask.collapse();
+  const bool read_once =
+      surely_equal(product(mask.shape()), product(shape)) && is_surely_contiguous(mask_tensor) &&
+      (!in_place || is_surely_contiguous(input)) && !requires_grad({input, value.tensor});
+  const Tensor ready = read_once ? mask.on_device() : mask.packed(mask.shape());
+  if (in_place && can_write_directly(op, input, {ready, value.tensor})) {
+    fill_in_place(input, ready, mask.shape(), value.number, value.tensor);
+    return input;
+  }
+  const Tensor result = fill(expand_to(input, shape), ready, mask.shape(), value.number,
+                             if_defined(value.tensor), false);
+  return in_place ? input.copy_(result) : result;
+}
+
+// `count` is a PackedMask's count where the host knows it.
+Tensor scatter_masked(const Tensor& input, const Tensor& mask_tensor, OptionalShape packed_shape,
+                      OptionalSize count, const Tensor& source, bool check, bool in_place) {
+  const char* op = in_place ? "masked_scatter_" : "masked_scatter";
+  Mask mask(op, mask_tensor, packed_shape, input.device());
+  const ShapeVector shape = result_shape(op, input, mask, in_place);
+  check_same_device(op, "source", source, input);
+  TORCH_CHECK(source.scalar_type() == input.scalar_type(), op,
+              ": source must have the input's dtype ", input.scalar_type(), ", but has ",
+              source.scalar_type());
+
+  const bool is_empty = surely_equal(product(shape), 0);
+  const Shape rows = is_empty ? Shape(shape) : mask.strip_rows(shape);
+  const SymInt inner = product(Shape(shape).slice(rows.size()));
+  const SymInt given = source.sym_numel() / inner;
+  const Tensor packed = mask.packed(rows);
+  const bool known = count && !is_empty && is_plain(source) && !count->is_symbolic();
+  if (known) {
+    const SymInt repeats = product(rows) / product(mask.shape());
+    check_enough((*count * repeats).expect_int(), given.expect_int(), inner.expect_int());
+  }
+  const CountRule rule = known ? kKnownEnough : kEnough;
+
+  Tensor values = source.dim() == 1 ? source : source.reshape_symint(source.sym_numel());
+  if (rows.size() < shape.size()) {
+    if (!surely_equal(given * inner, source.sym_numel()))
+      values = values.narrow_symint(0, 0, given * inner);
+    values = values.view_symint(replace_dims(shape, 0, rows.size(), given));
+  }
+  if (in_place && can_write_directly(op, input, {values, packed}) && input.is_contiguous()) {
+    merge_in_place(input, values, packed, rows, rule, check);
+    return input;
+  }
+  const Tensor result = merge(values, packed, expand_to(input, shape), 0, 0, rows, rule, check);
+  return in_place ? input.copy_(result) : result;
+}
+
+Tensor masked_fill(const Tensor& input, const Tensor& mask, OptionalShape packed_shape,
+                   const Scalar& number, const OptionalTensor& tensor) {
+  return fill_masked(input, mask, packed_shape, number, tensor, false);
+}
+
+void masked_fill_(const Tensor& input, const Tensor& mask, OptionalShape packed_shape,
+                  const Scalar& number, const OptionalTensor& tensor) {
+  fill_masked(input, mask, packed_shape, number, tensor, true);
+}
+
+Tensor masked_scatter(const Tensor& input, const Tensor& mask, OptionalShape packed_shape,
+                      OptionalSize count, const Tensor& source, bool check) {
+  return scatter_masked(input, mask, packed_shape, count, source, check, false);
+}
+
+void masked_scatter_(const Tensor& input, const Tensor& mask, OptionalShape packed_shape,
+                     OptionalSize count, const Tensor& source, bool check) {
+  scatter_masked(input, mask, packed_shape, count, source, check, true);
+}
+
+int64_t slice_dim(const char* op, const Tensor& values, int64_t dim) {
+  check_dense(op, "values", values);
+  TORCH_CHECK_INDEX(dim >= -values.dim() && dim < values.dim(), op, ": values of shape ",
+                    values.sym_sizes(), " have no dim ", dim);
+  return dim < 0 ? dim + values.dim() : dim;
+}
+
+Tensor merge_over(const char* op, const char* name, const FillValue& background, TensorList values,
+                  const Tensor& packed, int64_t dim, Shape mask_shape, CountRule rule, bool check) {
+  Tensor base;
+  if (background.tensor.defined()) {
+    const ShapeVector shape = replace_dims(values[0].sym_sizes(), dim, 1, mask_shape);
+    const Shape own = background.tensor.sym_sizes();
+    TORCH_CHECK(equal(broadcast(op, "the result", shape, name, own), shape), op, ": ", name,
+                " of shape ", own, " must broadcast to the result's shape ", Shape(shape));
+    base = expand_to(background.tensor, shape);
+  }
+  return merge(values, packed, if_defined(base), background.number, dim, mask_shape, rule, check);
+}
+
+Tensor decompress(const Tensor& values, const Tensor& mask_tensor, OptionalShape packed_shape,
+                  int64_t dim, const Scalar& number, const OptionalTensor& tensor) {
+  const char* op = "decompress";
+  dim = slice_dim(op, values, dim);
+  const Mask mask(op, mask_tensor, packed_shape, values.device());
+  return merge_over(op, "fill_value", FillValue(op, "fill_value", number, tensor, values), values,
+                    mask.packed(mask.shape()), dim, mask.shape(), kAnyCount, false);
+}
+
+// Python has checked that there are as many masks as values, and that all have `shape`.
+Tensor unmask(TensorList mask_tensors, const c10::List<bool>& are_packed, Shape shape,
+              TensorList values, int64_t dim, const std::optional<Scalar>& number,
+              const OptionalTensor& tensor, bool check) {
+  const char* op = "unmask";
+  const Tensor& first = values[0];
+  dim = slice_dim(op, first, dim);
+  Tensors masks;
+  for (size_t k = 0; k < values.size(); ++k) {
+    const OptionalShape packed_shape = are_packed.get(k) ? OptionalShape(shape) : std::nullopt;
+    masks.push_back(Mask(op, mask_tensors[k], packed_shape, first.device()).on_device());
+    const Tensor& own = values[k];
+    check_same_device(op, "each of values", own, first);
+    TORCH_CHECK(own.scalar_type() == first.scalar_type(), op, ": values must share one dtype, but ",
+                "values[0] has ", first.scalar_type(), " and values[", k, "] has ",
+                own.scalar_type());
+    TORCH_CHECK(own.dim() == first.dim() && equal(replace_dims(own.sym_sizes(), dim, 1, {}),
+                                                  replace_dims(first.sym_sizes(), dim, 1, {})),
+                op, ": values may differ only along dim ", dim, ", but values[0] has shape ",
+                first.sym_sizes(), " and values[", k, "] has ", own.sym_sizes());
+  }
+  return merge_over(op, "default", FillValue(op, "default", number.value_or(0), tensor, first),
+                    values, claim(masks, shape), dim, shape, number ? kExact : kExactAndCovering,
+                    check);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torchmask, library) {
+  define_function(library,
+                  "masked_fill(Tensor input, Tensor mask, SymInt[]? packed_shape, Scalar number, "
+                  "Tensor? tensor) -> Tensor",
+                  masked_fill);
+  define_function(
+      library,
+      "masked_fill_(Tensor(a!) input, Tensor mask, SymInt[]? packed_shape, Scalar number, "
+      "Tensor? tensor) -> ()",
+      masked_fill_);
+  define_function(
+      library,
+      "masked_scatter(Tensor input, Tensor mask, SymInt[]? packed_shape, SymInt? count, "
+      "Tensor source, bool check) -> Tensor",
+      masked_scatter);
+  define_function(
+      library,
+      "masked_scatter_(Tensor(a!) input, Tensor mask, SymInt[]? packed_shape, SymInt? count, "
+      "Tensor source, bool check) -> ()",
+      masked_scatter_);
+  define_function(library,
+                  "decompress(Tensor values, Tensor mask, SymInt[]? packed_shape, int dim, "
+                  "Scalar number, Tensor? tensor) -> Tensor",
+                  decompress);
+  define_function(
+      library,
+      "unmask(Tensor[] masks, bool[] are_packed, SymInt[] shape, Tensor[] values, int dim, "
+      "Scalar? number, Tensor? tensor, bool check) -> Tensor",
+      unmask);
+}
+
+}  // namespace torchmask

@@ -1,0 +1,120 @@
+// The functions that read the trues of a mask: nonzero, compress and masked_select.
+#include <ATen/ops/arange.h>
+
+#include "../support/fill_value.h"
+#include "../take/primitives.h"
+#include "mask.h"
+
+namespace torchmask {
+namespace {
+
+void check_size(const char* op, const OptionalSize& size) {
+  if (size) TORCH_SYM_CHECK(size->sym_ge(0), op, ": size must not be negative, but is ", *size);
+}
+
+Tensor pack_mask(const Tensor& tensor) {
+  check_dense("PackedMask", "the tensor", tensor);
+  return pack(tensor, std::nullopt, tensor.sym_sizes());
+}
+
+Tensor unpack_mask(const Tensor& packed, Shape shape) {
+  return fill(expanded_zeros(shape, packed.options().dtype(at::kBool)), packed, shape, true, {},
+              false);
+}
+
+Tensor count_before_positions(const Tensor& packed, SymInt numel, const Tensor& positions) {
+  return count_before(packed, numel,
+                      prepare_index("count_before", "positions", positions, packed, false));
+}
+
+// `count`, here and below, is a PackedMask's count where the host knows it.
+Tensor nonzero(const Tensor& input, OptionalShape packed_shape, OptionalSize count,
+               OptionalSize size, int64_t fill_value) {
+  const char* op = size ? "nonzero_static" : "nonzero";
+  check_dense(op, "input", input);
+  check_size(op, size);
+  const Shape shape = packed_shape.value_or(input.sym_sizes());
+  const Tensor packed = packed_shape ? input : pack(input, std::nullopt, shape);
+  // torch's nonzero_static is row-major on the CPU alone.
+  if (size) return positions(packed, shape, *size, fill_value, input.is_cpu());
+  return positions(packed, shape, count ? *count : count_of(packed), std::nullopt, false);
+}
+
+Tensor compress_packed(const char* op, const Tensor& input, const Tensor& packed, int64_t dim,
+                       int64_t dims, const OptionalSize& count, const OptionalSize& size,
+                       const Scalar& number, const OptionalTensor& tensor) {
+  if (!size)
+    return compress(input, packed, dim, dims, count ? *count : count_of(packed), std::nullopt);
+  const FillValue value(op, "fill_value", number, tensor, input);
+  value.check_zero_dim(op, "fill_value");
+  const Tensor result = compress(input, packed, dim, dims, *size, value.number);
+  if (!value.tensor.defined()) return result;
+  ShapeVector shape(result.dim() - dim, 1);
+  shape[0] = *size;
+  const Tensor padding = at::arange(*size, packed.options()).ge(packed.select(0, 0));
+  return fill(result, pack(padding, std::nullopt, *size), shape, 0, value.tensor, false);
+}
+
+Tensor compress_slices(const Tensor& input, const Tensor& mask_tensor, OptionalShape packed_shape,
+                       OptionalSize count, int64_t dim, OptionalSize size, const Scalar& number,
+                       const OptionalTensor& tensor) {
+  const char* op = "compress";
+  check_dense(op, "input", input);
+  check_size(op, size);
+  const Mask mask(op, mask_tensor, packed_shape, input.device());
+  const int64_t dims = mask.shape().size();
+  const int64_t first = dim < 0 ? dim + input.dim() : dim;
+  TORCH_CHECK_INDEX(first >= 0 && first + dims <= input.dim() &&
+                        equal(mask.shape(), input.sym_sizes().slice(first, dims)),
+                    op, ": the mask's shape ", mask.shape(), " does not match the input's shape ",
+                    input.sym_sizes(), " from dim ", dim);
+  return compress_packed(op, input, mask.packed(mask.shape()), first, dims, count, size, number,
+                         tensor);
+}
+
+Tensor masked_select(const Tensor& input, const Tensor& mask_tensor, OptionalShape packed_shape,
+                     OptionalSize count, OptionalSize size, const Scalar& number,
+                     const OptionalTensor& tensor) {
+  const char* op = "masked_select";
+  check_dense(op, "input", input);
+  check_size(op, size);
+  Mask mask(op, mask_tensor, packed_shape, input.device());
+  const ShapeVector shape = broadcast(op, "input", input.sym_sizes(), "the mask", mask.shape());
+  const bool is_empty = surely_equal(product(shape), 0);
+  const Shape rows = is_empty ? Shape(shape) : mask.strip_rows(shape);
+  const SymInt inner = product(Shape(shape).slice(rows.size()));
+  const Tensor packed = mask.packed(rows);
+  if (count && !mask.is_packed_as(rows)) {  // Broadcasting repeats every true equally often.
+    count = is_empty ? SymInt(0) : *count * (product(rows) / product(mask.shape()));
+  }
+
+  const OptionalSize row_count = size ? OptionalSize((*size + inner - 1) / inner) : std::nullopt;
+  const Tensor selected = compress_packed(op, expand_to(input, shape), packed, 0, rows.size(),
+                                          count, row_count, number, tensor);
+  if (selected.dim() == 1) return selected;
+  return size ? selected.flatten().narrow_symint(0, 0, *size) : selected.flatten();
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torchmask, library) {
+  define_function(library, "pack(Tensor tensor) -> Tensor", pack_mask);
+  define_function(library, "unpack(Tensor packed, SymInt[] shape) -> Tensor", unpack_mask);
+  define_function(library, "count_before(Tensor packed, SymInt numel, Tensor positions) -> Tensor",
+                  count_before_positions);
+  define_function(library,
+                  "nonzero(Tensor input, SymInt[]? packed_shape=None, SymInt? count=None, "
+                  "SymInt? size=None, int fill_value=-1) -> Tensor",
+                  nonzero);
+  define_function(
+      library,
+      "compress(Tensor input, Tensor mask, SymInt[]? packed_shape, SymInt? count, int dim, "
+      "SymInt? size, Scalar number, Tensor? tensor) -> Tensor",
+      compress_slices);
+  define_function(library,
+                  "masked_select(Tensor input, Tensor mask, SymInt[]? packed_shape, SymInt? count, "
+                  "SymInt? size, Scalar number, Tensor? tensor) -> Tensor",
+                  masked_select);
+}
+
+}  // namespace torchmask

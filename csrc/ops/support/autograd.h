@@ -1,0 +1,58 @@
+// The autograd Function behind every primitive.
+//
+// It is a TraceableFunction, like those of torch's own operators, and not a subclass of
+// torch::autograd::Function, which torch.func and forward mode refuse. The primitives are linear in
+// their data and come in adjoint pairs, so each derivative is a call to another primitive, and
+// derivatives of any order follow.
+#pragma once
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/util/FunctionRef.h>
+
+#include "operator.h"
+
+namespace torchmask {
+
+using Tensors = std::vector<Tensor>;
+
+struct Gradient {
+  Tensor of_result;
+  Tensors saved;
+  std::vector<bool> wanted;  // For each input.
+};
+
+// One gradient for each input. Autograd sums away broadcast dims and casts.
+using Pullback = std::function<Tensors(const Gradient&)>;
+
+// The result's tangent from the inputs'. An input that has none gives zeros.
+using Pushforward = c10::function_ref<Tensor(const Tensors&)>;
+
+// Undefined tensors are allowed in all of these lists.
+bool requires_grad(TensorList inputs);
+bool has_tangent(TensorList inputs);
+
+Tensor record(const char* name, TensorList inputs, TensorList saved,
+              c10::function_ref<Tensor()> forward, Pushforward pushforward, Pullback pullback);
+
+// Runs `forward` below autograd and records its derivatives. It may return inputs[0], changed.
+template <class Forward, class PullbackFunction>
+Tensor differentiable(const char* name, TensorList inputs, TensorList saved, const Forward& forward,
+                      Pushforward pushforward, const PullbackFunction& pullback) {
+  if (requires_grad(inputs) || has_tangent(inputs)) {
+    return record(name, inputs, saved, forward, pushforward, pullback);
+  }
+  const at::AutoDispatchBelowADInplaceOrView below;
+  return forward();
+}
+
+// Whether a tensor is real memory that nothing is tracing or transforming.
+bool is_plain(const Tensor& tensor);
+
+// Checks that `target` may be changed, and says whether a kernel that reads `others` can write
+// straight to it. If not, the caller copies an out-of-place result to it.
+bool can_write_directly(const char* op, const Tensor& target, TensorList others);
+
+// Call before a kernel writes to `target`, so that autograd refuses its old value.
+void mark_changed(const Tensor& target);
+
+}  // namespace torchmask

@@ -1,0 +1,77 @@
+#include "backend.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+
+#include "../../cpu/run.h"
+#include "../../cpu/simd/simd.h"
+#include "operator.h"
+
+namespace torchmask {
+
+void cpu::parallel_for(int64_t n, int64_t grain,
+                       const std::function<void(int64_t, int64_t)>& body) {
+  // torch splits any range that exceeds the grain, even into halves below it.
+  at::parallel_for(0, n, n < 2 * grain ? n : grain, body);
+}
+
+namespace {
+
+// Python builds and loads the CUDA library on demand, and answers with the address of its Gpu.
+const Gpu* load_gpu() {
+  static const Operator<int64_t()> gpu_address("_gpu_address");
+  static std::atomic<const Gpu*> loaded{nullptr};
+  if (!loaded) {
+    // The load is no part of the user's program: keep it from modes and transforms.
+    const c10::impl::ForceDispatchKeyGuard unobserved(c10::default_included_set,
+                                                      c10::default_excluded_set);
+    loaded = reinterpret_cast<const Gpu*>(gpu_address());
+  }
+  return loaded;
+}
+
+}  // namespace
+
+Backend::Backend(c10::Device device)
+    : guard_(device), gpu_(device.is_cuda() ? load_gpu() : nullptr) {}
+
+void Backend::run(job::AnyJob job) const {
+  if (gpu_) return gpu_->run(job);
+  std::visit([](auto* specific) { cpu::run(*specific); }, job);
+}
+
+at::Tensor Backend::mailbox(int64_t n) const {
+  return at::empty({n}, at::dtype(at::kLong).pinned_memory(gpu_ != nullptr));
+}
+
+void Backend::wait() const {
+  if (gpu_) gpu_->wait();
+}
+
+c10::SmallVector<int64_t, 8> Backend::read_counts(const int64_t* counts, int64_t stride,
+                                                  int64_t n) const {
+  at::Tensor posted;
+  if (gpu_) {
+    TORCH_CHECK(!gpu_->is_capturing(),
+                "torchmask: a result whose length depends on a mask cannot be captured in a CUDA "
+                "graph; pass size=");
+    posted = mailbox(n);
+    const job::PostCounts post{counts, stride, n, posted.data_ptr<int64_t>()};
+    gpu_->run(job::AnyGpuJob(&post));
+    wait();
+    counts = post.host;
+    stride = 1;
+  }
+  c10::SmallVector<int64_t, 8> values(n);
+  for (int64_t i = 0; i < n; ++i) values[i] = counts[i * stride];
+  return values;
+}
+
+TORCH_LIBRARY(torchmask, library) {
+  library.def("_gpu_address() -> int");
+  // These let tests and benchmarks force each instruction set.
+  library.def("_supported_simd", &cpu::supported_simd);
+  library.def("_use_simd", [](const std::string& name) { cpu::use_simd(name); });
+}
+
+}  // namespace torchmask

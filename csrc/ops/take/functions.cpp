@@ -1,0 +1,108 @@
+#include "../masks/primitives.h"
+#include "../support/fill_value.h"
+#include "primitives.h"
+
+namespace torchmask {
+namespace {
+
+// An index that a gather can read, and the mode to read it in.
+struct Lookup {
+  Lookup(const char* op, const char* name, const Tensor& given, const Tensor& data,
+         const SymInt& length, int64_t given_mode, bool check)
+      : mode(given_mode) {
+    const bool may_float =
+        IndexMode(mode) == IndexMode::kClip || IndexMode(mode) == IndexMode::kWrap;
+    index = prepare_index(op, name, given, data, may_float);
+    if (index.scalar_type() == at::kInt || index.scalar_type() == at::kLong) return;
+    index = resolve(index, length, mode, check, op);
+    mode = static_cast<int64_t>(IndexMode::kFill);
+  }
+
+  Tensor index;
+  int64_t mode;
+};
+
+// A 0-dim tensor counts as having one dim, as it does in torch.
+int64_t wrap_dim(const char* op, const Tensor& input, int64_t dim) {
+  const int64_t dims = greater<int64_t>(1, input.dim());
+  TORCH_CHECK_INDEX(dim >= -dims && dim < dims, op, ": dim must lie in [", -dims, ", ", dims,
+                    ") for an input of shape ", input.sym_sizes(), ", but is ", dim);
+  return dim < 0 ? dim + dims : dim;
+}
+
+Tensor take(const Tensor& input, const Tensor& index, std::optional<int64_t> dim, int64_t mode,
+            bool check, const Scalar& number, const OptionalTensor& tensor) {
+  const char* op = "take";
+  check_dense(op, "input", input);
+  const int64_t first = dim ? wrap_dim(op, input, *dim) : 0;
+  const int64_t dims = dim ? lesser<int64_t>(1, input.dim()) : input.dim();
+  const SymInt length = product(input.sym_sizes().slice(first, dims));
+  const FillValue value(op, "fill_value", number, tensor, input);
+  value.check_zero_dim(op, "fill_value");
+  const Lookup lookup(op, "index", index, input, length, mode, check);
+  const Tensor result =
+      gather(input, lookup.index, first, dims, lookup.mode, value.number, check, op);
+  if (!value.tensor.defined()) return result;
+
+  const Tensor outside = resolve(lookup.index, length, lookup.mode, false, op).eq(kNoRow);
+  ShapeVector shape(index.sym_sizes());
+  shape.append(input.dim() - first - dims, 1);
+  return fill(result, pack(outside, std::nullopt, index.sym_sizes()), shape, 0, value.tensor,
+              false);
+}
+
+Tensor index_select(const Tensor& input, int64_t dim, const Tensor& index, bool check) {
+  const char* op = "index_select";
+  check_dense(op, "input", input);
+  dim = wrap_dim(op, input, dim);
+  TORCH_CHECK_INDEX(index.dim() <= 1, op, ": index must be a vector, but has shape ",
+                    index.sym_sizes());
+  const int64_t dims = lesser<int64_t>(1, input.dim());
+  TORCH_CHECK(dims == 1 || equal(index.sym_numel(), 1), op,
+              ": a 0-dim input takes exactly one index, but got ", index.sym_numel());
+  const Tensor shaped = index.dim() == dims ? index
+                        : dims == 1         ? index.unsqueeze(0)
+                                            : index.squeeze(0);
+  const Lookup lookup(op, "index", shaped, input, product(input.sym_sizes().slice(dim, dims)),
+                      static_cast<int64_t>(IndexMode::kRaiseIfNegative), check);
+  return gather(input, lookup.index, dim, dims, lookup.mode, 0, check, op);
+}
+
+Tensor embedding(const Tensor& index, const Tensor& weight, int64_t mode, bool check,
+                 int64_t padding, bool scale_grad_by_freq, bool sparse) {
+  const char* op = "embedding";
+  check_dense(op, "weight", weight);
+  const Lookup lookup(op, "input", index, weight, weight.sym_size(0), mode, check);
+  return embed(weight, lookup.index, lookup.mode, check, padding, scale_grad_by_freq, sparse);
+}
+
+// The rows that an index names, for the parts of `op` that are written in Python.
+Tensor rows_named(const Tensor& index, const Tensor& data, SymInt length, int64_t mode, bool check,
+                  const std::string& op) {
+  const Lookup lookup(op.c_str(), "the index", index, data, length, mode, check);
+  return resolve(lookup.index, length, lookup.mode, check, op);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torchmask, library) {
+  define_function(
+      library,
+      "take(Tensor input, Tensor index, int? dim, int mode, bool check, Scalar number=0, "
+      "Tensor? tensor=None) -> Tensor",
+      take);
+  define_function(library,
+                  "index_select(Tensor input, int dim, Tensor index, bool check) -> Tensor",
+                  index_select);
+  define_function(library,
+                  "embedding(Tensor index, Tensor weight, int mode, bool check, int padding, "
+                  "bool scale_grad_by_freq, bool sparse) -> Tensor",
+                  embedding);
+  define_function(
+      library,
+      "rows_named(Tensor index, Tensor data, SymInt length, int mode, bool check, str op) "
+      "-> Tensor",
+      rows_named);
+}
+
+}  // namespace torchmask

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "../support/backend.h"
+#include "../support/tensors.h"
+
+namespace torchmask {
+
+// Errors name the function `op`. `mode` is an IndexMode.
+
+// The int64 row that each index names on an axis of this length, or kNoRow.
+extern const Operator<Tensor(const Tensor& index, SymInt length, int64_t mode, bool check,
+                             std::string_view op)>
+    resolve;
+
+// The index, int32 or int64, runs over `dims` dims of the input from `dim` and takes their place.
+extern const Operator<Tensor(const Tensor& input, const Tensor& index, int64_t dim, int64_t dims,
+                             int64_t mode, const Scalar& fill, bool check, std::string_view op)>
+    gather;
+
+Tensor gather_kernel(const Tensor& input, const Tensor& index, int64_t dim, int64_t dims,
+                     int64_t mode, const Scalar& fill, bool check, std::string_view op);
+
+// The adjoint of `gather`, whose input had `shape`.
+extern const Operator<Tensor(const Tensor& input, const Tensor& index, Shape shape, int64_t dim,
+                             int64_t dims, int64_t mode, bool deterministic)>
+    sum_rows;
+
+// A gather of rows with embedding's gradient. `padding` is a row or kNoRow.
+extern const Operator<Tensor(const Tensor& weight, const Tensor& index, int64_t mode, bool check,
+                             int64_t padding, bool scale_grad_by_freq, bool sparse)>
+    embed;
+
+// Checks an index, and brings it to the device of `data` and to one of the IndexTypes.
+Tensor prepare_index(const char* op, const char* name, const Tensor& index, const Tensor& data,
+                     bool may_float);
+
+// A job's indices, with the memory that they and their fault live in.
+class CheckedIndices {
+ public:
+  CheckedIndices(const Backend& backend, const Tensor& index, int64_t length, IndexMode mode,
+                 bool check);
+
+  // After the job has been run: an index that was out of range, if faults are to be raised.
+  std::optional<std::string> wait_for_fault() const;
+
+  Indices indices;
+
+ private:
+  const Backend& backend_;
+  Tensor index_, mailbox_;
+};
+
+}  // namespace torchmask

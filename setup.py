@@ -1,0 +1,13 @@
+"""Nothing is compiled here: the package carries its sources, and builds on first use."""
+
+from setuptools import setup
+
+setup(
+    packages=["torchmask", "torchmask._build", "torchmask.csrc"],
+    package_dir={"torchmask.csrc": "csrc"},
+    package_data={
+        "torchmask": ["py.typed"],
+        "torchmask.csrc": ["**/*.h", "**/*.cpp", "**/*.cuh", "**/*.cu"],
+    },
+    include_package_data=False,
+)

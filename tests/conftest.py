@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+import torchmask
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("cuda"):
+                item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def simd():
+    """The instruction sets of this processor. Using one lasts until the test ends."""
+    torchmask.load_ops()
+    names = torch.ops.torchmask._supported_simd()
+    yield names
+    torch.ops.torchmask._use_simd(names[-1])

@@ -1,0 +1,73 @@
+"""Dropout, mask and gather ops for PyTorch that run at the speed of memory.
+
+Importing this compiles nothing. The first call on a device builds that device's library.
+"""
+
+from torchmask import nn
+from torchmask._dropout import (
+    alpha_dropout,
+    dropout,
+    dropout1d,
+    dropout2d,
+    dropout3d,
+    dropout_add,
+    dropout_linear,
+    dropout_mask,
+    feature_alpha_dropout,
+)
+from torchmask._masks import (
+    argwhere,
+    compress,
+    decompress,
+    masked_copy,
+    masked_copy_,
+    masked_fill,
+    masked_fill_,
+    masked_scatter,
+    masked_scatter_,
+    masked_select,
+    nonzero,
+    nonzero_static,
+    unmask,
+)
+from torchmask._native import load_ops
+from torchmask._override import override
+from torchmask._packed_mask import PackedMask
+from torchmask._patch import patch, unpatch
+from torchmask._take import embedding, index_select, take
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "PackedMask",
+    "alpha_dropout",
+    "argwhere",
+    "compress",
+    "decompress",
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+    "dropout_add",
+    "dropout_linear",
+    "dropout_mask",
+    "embedding",
+    "feature_alpha_dropout",
+    "index_select",
+    "load_ops",
+    "masked_copy",
+    "masked_copy_",
+    "masked_fill",
+    "masked_fill_",
+    "masked_scatter",
+    "masked_scatter_",
+    "masked_select",
+    "nn",
+    "nonzero",
+    "nonzero_static",
+    "override",
+    "patch",
+    "take",
+    "unmask",
+    "unpatch",
+]

@@ -1,0 +1,84 @@
+"""python -m torchmask: look at, fill and empty the cache of compiled libraries."""
+
+import argparse
+import os
+import platform
+import sys
+from collections.abc import Callable
+
+import torch
+
+import torchmask
+from torchmask._build import architectures, cache, recipe, toolchain
+
+
+def _info(_: argparse.Namespace) -> None:
+    def found(find: Callable[[], str]) -> str:
+        try:
+            return find()
+        except toolchain.BuildError as error:
+            return f"unusable: {error.args[0]}"
+
+    def nvcc() -> str:
+        toolkit = toolchain.find_toolkit()
+        return f"{toolkit.version} in {toolkit.home}"
+
+    gpus = map(torch.cuda.get_device_name, range(torch.cuda.device_count()))
+    print(f"torchmask  {torchmask.__version__}")
+    print(f"torch      {torch.__version__}, Python {platform.python_version()}")
+    print(f"C++        {found(toolchain.find_cxx)}")
+    print(f"nvcc       {found(nvcc)}")
+    print(f"GPUs       {', '.join(gpus) or 'none visible'}")
+    print(f"cache      {cache.folder()}")
+    current = tuple(cache.path_of(library).stem for library in (recipe.CPU, recipe.CUDA))
+    for path in cache.files():
+        if path.suffix == ".so":
+            use = "current" if path.name.startswith(current) else "for another version or platform"
+            print(f"           {path.name}, {path.stat().st_size / 2**20:.1f} MiB, {use}")
+
+
+def _build(options: argparse.Namespace) -> None:
+    wants_cuda = torch.cuda.is_available() or (
+        torch.version.cuda and os.environ.get("TORCH_CUDA_ARCH_LIST")
+    )
+    for name in [options.only] if options.only else ["cpu", "cuda"] if wants_cuda else ["cpu"]:
+        library, targets = recipe.CPU, tuple[str, ...]()
+        if name == "cuda":
+            toolchain.find_toolkit()
+            library, targets = recipe.CUDA, architectures.to_build()
+        with cache.provide(library, targets) as path:
+            if path.parent != cache.folder():
+                raise toolchain.BuildError(
+                    f"{cache.folder()} cannot be written. Set TORCH_EXTENSIONS_DIR to one that can."
+                )
+            print(path)
+
+
+def _clean(_: argparse.Namespace) -> None:
+    paths = cache.files()
+    for path in paths:
+        path.unlink(missing_ok=True)
+    print(f"Removed {len(paths)} files from {cache.folder()}")
+
+
+def _main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m torchmask", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+    commands.add_parser("info", help="show the toolchain and the cache").set_defaults(run=_info)
+    build = commands.add_parser(
+        "build",
+        help="compile now: the CPU library, and the CUDA one if a GPU is visible or "
+        "TORCH_CUDA_ARCH_LIST is set",
+    )
+    build.add_argument("--only", choices=["cpu", "cuda"], help="compile just this library")
+    build.set_defaults(run=_build)
+    commands.add_parser("clean", help="remove torchmask's cached files").set_defaults(run=_clean)
+    options = parser.parse_args()
+    try:
+        options.run(options)
+    except (toolchain.BuildError, OSError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    _main()

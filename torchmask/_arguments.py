@@ -1,0 +1,45 @@
+"""Arguments that several families share."""
+
+import numbers
+import warnings
+
+import torch
+from torch import Tensor
+
+from torchmask._native import check_tensor
+
+Value = bool | int | float | complex | Tensor
+
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, numbers.Number)
+
+
+def split_value(function: str, name: str, value: Value) -> tuple[object, Tensor | None]:
+    """Operators take a fill value as a number and an optional tensor."""
+    if isinstance(value, Tensor):
+        return 0, value
+    if not isinstance(value, _NUMBERS):
+        raise TypeError(f"{function}: {name} must be a number or a tensor, not {value!r}")
+    return value, None
+
+
+def deliver(function: str, result: Tensor, out: Tensor | None) -> Tensor:
+    """Gives `result` to the caller, through `out` if there is one."""
+    if out is None:
+        return result
+    check_tensor(function, "out", out)
+    if (out.dtype, out.device) != (result.dtype, result.device):
+        raise RuntimeError(
+            f"{function}: out must be {result.dtype} on {result.device}, "
+            f"but is {out.dtype} on {out.device}"
+        )
+    if torch.is_grad_enabled() and (result.requires_grad or out.requires_grad):
+        raise RuntimeError(f"{function}: out= is not differentiable, but an argument requires grad")
+    if out.shape == result.shape:
+        return out.copy_(result)
+    if out.numel() > 0:
+        warnings.warn(
+            f"{function}: out has shape {tuple(out.shape)} and now has {tuple(result.shape)}",
+            stacklevel=3,
+        )
+    # Resizing in place would spread a view over its neighbours.
+    return out.set_(result)  # type: ignore[call-overload, no-any-return]

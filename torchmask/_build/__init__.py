@@ -1,0 +1,1 @@
+"""Compiles the C++ and CUDA libraries on first use, and caches them."""

@@ -1,0 +1,86 @@
+"""Built libraries, named by their key. A file appears whole or not at all, and never changes."""
+
+import fcntl
+import os
+import re
+import shutil
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from torchmask._build import architectures, recipe, toolchain
+
+_OWN_FILE = re.compile(r"(cpu|cuda)-[0-9a-f]{20}(-(sm|compute)_\w+)*\.(so|lock|\w{32}\.partial)")
+
+
+def folder() -> Path:
+    # cpp_extension's default, spelt out because importing that module takes longer than a load.
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("TORCH_EXTENSIONS_DIR") or home / "torch_extensions") / "torchmask"
+
+
+def files() -> list[Path]:
+    return sorted(path for path in folder().glob("*") if _OWN_FILE.fullmatch(path.name))
+
+
+def path_of(library: recipe.Recipe, targets: tuple[str, ...] = ()) -> Path:
+    return folder() / f"{'-'.join([library.name, library.key(), *targets])}.so"
+
+
+def cuda_targets_for(gpus: set[int]) -> tuple[str, ...]:
+    """Those of the cached CUDA library that best serves these GPUs, or else the ones to build."""
+    paths = folder().glob(f"{path_of(recipe.CUDA).stem}-*.so")
+    cached = [tuple(path.stem.split("-")[2:]) for path in sorted(paths)]
+    if usable := [targets for targets in cached if architectures.cover(targets, gpus)]:
+        return max(usable, key=lambda targets: architectures.nearness(targets, gpus))
+    targets = architectures.to_build()
+    if not architectures.cover(targets, gpus):
+        needed = " ".join(f"{gpu / 10:.1f}" for gpu in sorted(gpus))
+        raise toolchain.BuildError(
+            f"the visible GPUs need TORCH_CUDA_ARCH_LIST to cover {needed}, and 7.5 is the oldest "
+            f"that works; it gives {', '.join(targets)}. Extend it or unset it."
+        )
+    return targets
+
+
+@contextmanager
+def provide(library: recipe.Recipe, targets: tuple[str, ...] = ()) -> Iterator[Path]:
+    """The library's file, built if need be. From a read-only cache it may be a temporary one."""
+    path = path_of(library, targets)
+    if path.exists():
+        yield path
+        return
+    from torchmask._build import compiler
+
+    compiler.check_tools(library)
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # The kernel frees this lock when its holder dies. It only spares work: builds that
+            # overlap are still safe.
+            fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("a")), fcntl.LOCK_EX)
+            writable = True
+        except OSError:
+            writable = os.access(path.parent, os.W_OK)
+        if not path.exists():
+            kept = "cached in" if writable else "not kept, for want of write access to"
+            print(
+                f"torchmask: compiling its {library.name.upper()} library ({kept} {path.parent})",
+                file=sys.stderr,
+                flush=True,
+            )
+            private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="torchmask-")))
+            built = compiler.compile_library(library, targets, private)
+            path = _publish(built, path) if writable else built
+        yield path
+
+
+def _publish(built: Path, path: Path) -> Path:
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    shutil.copy(built, partial)
+    with partial.open("rb") as file:
+        os.fsync(file.fileno())
+    return partial.replace(path)

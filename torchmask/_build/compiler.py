@@ -1,0 +1,98 @@
+"""Compiles one library in a folder that no other build uses."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from torchmask._build import architectures, recipe, toolchain
+
+# cpp_extension reads its settings from the environment and from globals, and will not build one
+# name twice, so it gets a process of its own. It does not quote the paths that it gives the linker
+# and nvcc, so those are links in the build folder.
+_WORKER = """
+import json, sys
+from torch.utils import cpp_extension
+cpp_extension.TORCH_LIB_PATH = "torch_lib"
+cpp_extension.load(**json.loads(sys.argv[1]), is_python_module=False, build_directory=".")
+"""
+
+
+def check_tools(library: recipe.Recipe) -> None:
+    toolchain.find_cxx()
+    if library is recipe.CUDA:
+        toolchain.find_toolkit()
+
+
+def compile_library(library: recipe.Recipe, targets: tuple[str, ...], folder: Path) -> Path:
+    import ninja
+
+    environment = os.environ | {
+        "PATH": os.pathsep.join([ninja.BIN_DIR, os.environ.get("PATH", os.defpath)]),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+    }
+    # Beyond one job a core, compilers only crowd each other out of memory.
+    environment.setdefault("MAX_JOBS", str(len(os.sched_getaffinity(0))))
+    (folder / "torch_lib").symlink_to(Path(torch.__file__).parent / "lib")
+    arguments = {
+        "name": f"torchmask_{library.name}",
+        "sources": [str(path) for path in _stage_sources(library, folder)],
+        "extra_cflags": recipe.CXX_FLAGS,
+        "extra_cuda_cflags": recipe.NVCC_FLAGS + architectures.nvcc_flags(targets),
+        "extra_ldflags": [*recipe.LINK_FLAGS, "-L."],
+    }
+    if library is recipe.CUDA:
+        environment["CUDA_HOME"] = _stage_toolkit(toolchain.find_toolkit(), folder)
+
+    worker = subprocess.run(
+        [sys.executable, "-c", _WORKER, json.dumps(arguments)],
+        cwd=folder,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    if worker.returncode != 0:
+        raise _failure(worker.stdout)
+    return folder / f"{arguments['name']}.so"
+
+
+def _stage_sources(library: recipe.Recipe, folder: Path) -> list[Path]:
+    sources = Path(shutil.copytree(recipe.SOURCES, folder / "csrc"))
+    units = []
+    for unit in library.units:
+        members = recipe.matching(sources, (f"{unit}/*.cpp",))
+        path = folder / f"{unit.replace('/', '_')}.cpp"
+        path.write_text("".join(f'#include "{m.relative_to(folder)}"\n' for m in members))
+        units.append(path)
+    return units + recipe.matching(sources, library.files)
+
+
+def _stage_toolkit(toolkit: toolchain.Toolkit, folder: Path) -> str:
+    # PyPI's runtime comes without the unversioned name that -lcudart looks for.
+    if runtime := toolkit.find("lib*/libcudart.so*"):
+        (folder / "libcudart.so").symlink_to(runtime)
+    if re.fullmatch(r"[\w./+-]+", str(toolkit.home)):
+        return str(toolkit.home)
+    (folder / "cuda").symlink_to(toolkit.home)
+    return "cuda"
+
+
+def _failure(output: str) -> toolchain.BuildError:
+    with tempfile.NamedTemporaryFile("w", prefix="torchmask-", suffix=".log", delete=False) as log:
+        log.write(output)
+    lines = output.strip().splitlines()
+    errors = [line for line in lines if re.search(r"\b(error|fatal)\b ?:|#error", line)]
+    summary = "\n".join(f"  {line[:300]}" for line in list(dict.fromkeys(errors))[:3] or lines[-3:])
+    return toolchain.BuildError(
+        f"the compiler failed:\n{summary}\nIf it is too old for this torch, or too new for nvcc, "
+        f"set CXX (and CC, for nvcc) to another. The whole log is {log.name}"
+    )

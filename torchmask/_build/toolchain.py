@@ -1,0 +1,82 @@
+"""Finds the compilers."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+
+class BuildError(RuntimeError):
+    def __str__(self) -> str:
+        return f"torchmask cannot build its kernels: {super().__str__()}"
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    home: Path
+    version: str
+
+    def find(self, *patterns: str) -> Path | None:
+        """The first match in the toolkit, whether NVIDIA, PyPI, conda or Debian laid it out."""
+        matches = (
+            path
+            for pattern in patterns
+            for layout in ("", "targets/*/")
+            for path in sorted(self.home.glob(layout + pattern))
+        )
+        return next(matches, None)
+
+
+def find_cxx() -> str:
+    command = os.environ.get("CXX") or "c++"
+    path = shutil.which(shlex.split(command)[0])
+    if path is None:
+        raise BuildError(
+            f"the C++ compiler {command!r} was not found. Install g++ (on Debian and Ubuntu: "
+            "apt install g++), or set CXX to a compiler that has OpenMP."
+        )
+    return path
+
+
+def find_toolkit() -> Toolkit:
+    """The toolkit that CUDA_HOME names, or else the first of torch's major version."""
+    if torch.version.cuda is None:
+        raise BuildError(f"torch {torch.__version__} has no CUDA. Install a CUDA build of torch.")
+    major = torch.version.cuda.split(".")[0]
+    if chosen := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        homes = [Path(chosen)]
+    else:
+        homes = [Path(entry, "nvidia", f"cu{major}") for entry in sys.path]
+        if nvcc := shutil.which("nvcc"):
+            homes.append(Path(nvcc).resolve().parents[1])
+        homes.append(Path("/usr/local/cuda"))
+
+    found = [toolkit for home in homes if (toolkit := _toolkit_at(home))]
+    for toolkit in found:
+        if toolkit.version.split(".")[0] == major:
+            return toolkit
+    if found:
+        problem = f"the nvcc in {found[0].home} is {found[0].version}"
+    else:
+        problem = f"CUDA_HOME is {chosen}, which has no usable nvcc" if chosen else "none was found"
+    raise BuildError(
+        f"CUDA tensors need nvcc {major}.x to match torch, but {problem}. Set CUDA_HOME to a CUDA "
+        f"{major} toolkit, or leave it unset and install torchmask's cuda extra: "
+        'pip install ".[cuda]" in its folder.'
+    )
+
+
+def _toolkit_at(home: Path) -> Toolkit | None:
+    nvcc = shutil.which("nvcc", path=home / "bin")
+    if nvcc is None:
+        return None
+    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout
+    release = re.search(r"release (\d+\.\d+)", banner)
+    toolkit = Toolkit(home.absolute(), release[1]) if release else None
+    return toolkit if toolkit and toolkit.find("include/cuda_runtime.h") else None

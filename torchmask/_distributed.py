@@ -1,0 +1,136 @@
+"""The operators on DTensors.
+
+Dropout works on each shard where it lies, at the shard's place in the random stream. The other
+operators work on replicas.
+"""
+
+import hashlib
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Generator, Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.utils import _pytree as pytree
+
+from torchmask import _native
+
+# By identity: equal meshes may belong to process groups of different lifetimes.
+_checked_meshes: weakref.WeakValueDictionary[tuple[int, int], DeviceMesh] = (
+    weakref.WeakValueDictionary()
+)
+
+
+def call(name: str, args: tuple[Any, ...]) -> Tensor:
+    if name.endswith("_"):
+        target: Tensor = args[0]
+        if not isinstance(target, DTensor):
+            raise RuntimeError(f"{name}: input must be a DTensor when another argument is one")
+        return target.copy_(call(name[:-1], args))
+    if name == "dropout":
+        return _dropout(*args)
+    if name == "dropout_add":
+        return _dropout_add(*args)
+    if name == "dropout_linear":
+        return _dropout_linear(*args)
+    return _on_replicas(name, args)
+
+
+def _on_replicas(name: str, args: tuple[Any, ...]) -> Tensor:
+    """Plain tensors among the arguments count as replicated."""
+    meshes = [leaf.device_mesh for leaf in pytree.tree_leaves(args) if isinstance(leaf, DTensor)]
+    if any(mesh != meshes[0] for mesh in meshes):
+        raise RuntimeError(f"{name}: DTensor arguments must share one device mesh")
+    result = _native.call(name, *pytree.tree_map_only(DTensor, lambda t: t.full_tensor(), args))
+    return DTensor.from_local(result, meshes[0], [Replicate()] * meshes[0].ndim, run_check=False)
+
+
+def _dropout(
+    input: Tensor,
+    p: float,
+    shared_dims: tuple[int, ...],
+    alpha: bool,
+    seed: Tensor | None,
+    generator: Generator | None,
+) -> Tensor:
+    if isinstance(seed, DTensor):
+        seed = seed.full_tensor()
+    if not isinstance(input, DTensor):
+        return _native.call("dropout", input, p, shared_dims, alpha, seed, generator)
+    mesh = input.device_mesh
+    if seed is None:
+        _check_generators_agree(mesh, generator)
+
+    # A plain Shard is a box of the whole. Partial sums and strided shards are not.
+    boxes = [place if type(place) is Shard else Replicate() for place in input.placements]
+    local = input.redistribute(mesh, boxes).to_local()
+    origin, sizes = [0] * input.dim(), list(input.shape)
+    for mesh_dim, place in enumerate(boxes):
+        if isinstance(place, Shard):
+            chunk = -(-sizes[place.dim] // mesh.size(mesh_dim))
+            start = min(chunk * mesh.get_local_rank(mesh_dim), sizes[place.dim])
+            origin[place.dim] += start
+            sizes[place.dim] = min(chunk, sizes[place.dim] - start)
+
+    result = _native.call(
+        "dropout", local, p, shared_dims, alpha, seed, generator, input.shape, origin
+    )
+    dropped = DTensor.from_local(result, mesh, boxes, shape=input.shape, stride=input.stride())
+    return dropped.redistribute(
+        mesh, [Replicate() if q.is_partial() else q for q in input.placements]
+    )
+
+
+def _dropout_add(
+    input: Tensor,
+    residual: Tensor,
+    bias: Tensor | None,
+    p: float,
+    seed: Tensor | None,
+    generator: Generator | None,
+) -> Tensor:
+    dtype = torch.result_type(input, residual)
+    if bias is not None:
+        dtype = torch.promote_types(dtype, torch.result_type(input, bias))
+    input = input.to(torch.promote_types(dtype, torch.float32))
+    dropped = _dropout(input if bias is None else input + bias, p, (), False, seed, generator)
+    return (residual + dropped).to(dtype)
+
+
+def _dropout_linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    p: float,
+    autocast: torch.dtype | None,
+    seed: Tensor | None,
+    generator: Generator | None,
+) -> Tensor:
+    dropped = _dropout(input.to(weight.dtype), p, (), False, seed, generator)
+    return torch.nn.functional.linear(dropped, weight, bias)
+
+
+@torch.compiler.assume_constant_result
+def _check_generators_agree(mesh: DeviceMesh, generator: Generator | None) -> None:
+    """Each rank draws its own seed, so each must hold the same state. Asks once a mesh."""
+    key = (id(mesh), id(generator))
+    if key in _checked_meshes:
+        return
+    if generator is not None:
+        state = generator.get_state()
+    else:
+        state = torch.cuda.get_rng_state() if mesh.device_type == "cuda" else torch.get_rng_state()
+    digest = hashlib.sha256(bytes(state.tolist())).digest()
+    own = int.from_bytes(digest[:7], "little")
+    extremes = torch.tensor([own, -own], device=mesh.device_type)
+    for group in mesh.get_all_groups():
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+    if extremes.tolist() != [own, -own]:
+        raise RuntimeError(
+            "dropout: the ranks of this DTensor's mesh have different generator states, so their "
+            "masks would not fit together. Call torch.manual_seed with one value on all of them, "
+            "or pass seed=."
+        )
+    _checked_meshes[key] = mesh

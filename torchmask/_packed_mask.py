@@ -1,0 +1,106 @@
+"""A mask that is read once and used many times."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmask._native import call, check_tensor
+
+
+class PackedMask:
+    """A snapshot of which elements of a tensor are nonzero, at about one bit an element.
+
+    It serves as the mask of any function, any number of times, and waits for the GPU to tell its
+    count at most once.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        check_tensor("PackedMask", "tensor", tensor)
+        self._buffer = call("pack", tensor)
+        self._shape = tensor.shape
+        self._known_count: list[int] = []  # Empty or one number; shared with every reshape.
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._shape
+
+    @property
+    def device(self) -> torch.device:
+        return self._buffer.device
+
+    @property
+    def count(self) -> Tensor:
+        """The number of trues, as a 0-dim int64 tensor on the mask's device."""
+        return self._buffer[0].clone()
+
+    def indices(self, size: int | None = None) -> Tensor:
+        """The flat index of each true. With a `size`, cut or padded with -1, and with no wait."""
+        count = self._host_count() if size is None else None
+        return call("nonzero", self._buffer, (self._numel(),), count, size).squeeze(1)
+
+    def count_before(self, positions: Tensor | Sequence[int]) -> Tensor:
+        """The number of trues before each flat position, which must lie in `[0, numel]`."""
+        if not isinstance(positions, Tensor):
+            positions = torch.tensor(positions, dtype=None if len(positions) else torch.int64)
+        return call("count_before", self._buffer, self._numel(), positions)
+
+    def reshape(self, shape: int | Sequence[int]) -> "PackedMask":
+        """The same bits under another shape. One size may be -1."""
+        sizes = (shape,) if isinstance(shape, int) else shape
+        reshaped = PackedMask.__new__(PackedMask)
+        reshaped._buffer = self._buffer
+        reshaped._shape = torch.empty(self._shape, device="meta").reshape(sizes).shape
+        reshaped._known_count = self._known_count
+        return reshaped
+
+    def unpack(self) -> Tensor:
+        """The mask as a bool tensor."""
+        return call("unpack", self._buffer, self._shape)
+
+    def __repr__(self) -> str:
+        # Printing must not wait for a GPU.
+        known = self._known_count or (type(self._buffer) is Tensor and self._buffer.is_cpu)
+        count = f", count={self._host_count()}" if known else ""
+        return f"PackedMask(shape={tuple(self._shape)}{count}, device='{self.device}')"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickles hold plain bools, so the packed layout is free to change.
+        return PackedMask, (self.unpack(),)
+
+    def _numel(self) -> int:
+        return math.prod(self._shape)
+
+    def _host_count(self) -> int:
+        if not self._known_count:
+            count: int = self._buffer[0].item()  # type: ignore[assignment]
+            if torch.compiler.is_compiling():
+                torch._check(count >= 0)
+            self._known_count.append(count)
+        return self._known_count[0]
+
+
+PackedMask.__module__ = "torchmask"
+
+Mask = Tensor | PackedMask
+
+
+def split_mask(mask: Mask) -> tuple[Tensor, torch.Size | None]:
+    """Operators take a mask as a tensor and, if that is a packed buffer, the mask's shape."""
+    return (mask._buffer, mask._shape) if isinstance(mask, PackedMask) else (mask, None)
+
+
+def count_for_size(mask: Mask, size: int | None) -> int | None:
+    """A PackedMask's count, if the length of the result hangs on it."""
+    return mask._host_count() if size is None and isinstance(mask, PackedMask) else None
+
+
+def count_for_check(mask: Mask, check: bool) -> int | None:
+    """A PackedMask's count, if a check would otherwise wait for it at every call."""
+    if not (check and isinstance(mask, PackedMask)) or torch.compiler.is_compiling():
+        return None
+    if not mask._buffer.is_cuda or torch.cuda.is_current_stream_capturing():
+        return None
+    return mask._host_count()

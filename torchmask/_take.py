@@ -1,0 +1,143 @@
+"""Gathering elements and rows by index."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from torchmask._arguments import Value, deliver, split_value
+from torchmask._native import call, check_tensor
+
+Mode = Literal["raise", "clip", "wrap", "fill"]
+
+# IndexMode, in csrc/core/indices.h.
+_MODES = {"raise": 0, "clip": 1, "wrap": 2, "fill": 3}
+_RAISE_IF_NEGATIVE = 4
+_NO_ROW = -1
+
+
+def take(
+    input: Tensor,
+    index: Tensor,
+    dim: int | None = None,
+    *,
+    mode: Mode = "raise",
+    fill_value: Value = 0,
+    check: bool = True,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The slices of `input` along `dim` that `index` names; its shape takes that dim's place.
+
+    With `dim=None` the input is taken as flat. On an axis of length n, an index outside `[0, n)`
+    is, by `mode`: counted from the end or an IndexError ("raise"), clamped ("clip"), reduced modulo
+    n ("wrap"), or given `fill_value` ("fill"). A sparse CSR input gives its rows as CSR.
+    """
+    number = _mode_number("take", mode)
+    check_tensor("take", "input", input)
+    if input.layout == torch.sparse_csr:
+        if mode == "fill" and fill_value != 0:
+            raise RuntimeError(f"take: fill_value must be 0 for a sparse input, not {fill_value}")
+        return _take_csr("take", input, index, dim, number, check, out)
+    fill = split_value("take", "fill_value", fill_value) if mode == "fill" else ()
+    return deliver("take", call("take", input, index, dim, number, check, *fill), out)
+
+
+def index_select(
+    input: Tensor, dim: int, index: Tensor, *, check: bool = True, out: Tensor | None = None
+) -> Tensor:
+    """The slices of `input` along `dim` that the vector `index` names, each in `[0, n)`."""
+    check_tensor("index_select", "input", input)
+    if input.layout == torch.sparse_csr:
+        return _take_csr("index_select", input, index, dim, _RAISE_IF_NEGATIVE, check, out)
+    return deliver("index_select", call("index_select", input, dim, index, check), out)
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+    *,
+    mode: Mode = "raise",
+    check: bool = True,
+) -> Tensor:
+    """`F.embedding`, with `take`'s modes and a deterministic gradient that is summed in float32.
+
+    Under "fill", an id outside `[0, n)` gives zeros.
+    """
+    number = _RAISE_IF_NEGATIVE if mode == "raise" else _mode_number("embedding", mode)
+    check_tensor("embedding", "weight", weight)
+    if weight.dim() != 2:
+        raise RuntimeError(
+            f"embedding: weight must have 2 dims, but has shape {tuple(weight.shape)}"
+        )
+    padding = _NO_ROW
+    if padding_idx is not None:
+        length = weight.shape[0]
+        if not -length <= padding_idx < length:  # torch raises this type too.
+            raise AssertionError(
+                f"embedding: padding_idx must lie in [{-length}, {length}), but is {padding_idx}"
+            )
+        padding = padding_idx + length if padding_idx < 0 else padding_idx
+    if max_norm is not None:
+        rows = call("rows_named", input, weight, weight.shape[0], number, check, "embedding")
+        _limit_norms(weight.detach(), rows.flatten(), max_norm, norm_type)
+    return call("embedding", input, weight, number, check, padding, scale_grad_by_freq, sparse)
+
+
+def _mode_number(function: str, mode: str) -> int:
+    if mode not in _MODES:
+        raise ValueError(f"{function}: mode must be one of {', '.join(_MODES)}, not {mode!r}")
+    return _MODES[mode]
+
+
+def _limit_norms(weight: Tensor, rows: Tensor, max_norm: float, norm_type: float) -> None:
+    """Scales down, in place, each of these rows whose norm exceeds `max_norm`."""
+    if rows.numel() == 0 or weight.numel() == 0:
+        return
+    # Repeats write equal values, so they need no sorting out. Where there is no row, repeat one
+    # that there is; if there is none at all, write row 0 as it stands.
+    rows = torch.where(rows == _NO_ROW, rows.max(), rows)
+    vectors = take(weight, rows, 0, mode="clip")
+    wide = torch.promote_types(weight.dtype, torch.float32)
+    norms = torch.linalg.vector_norm(vectors, norm_type, 1, keepdim=True, dtype=wide)
+    too_long = (norms > max_norm) & (rows != _NO_ROW).unsqueeze(1)
+    scaled = vectors * torch.where(too_long, max_norm / (norms + 1e-7), 1)
+    weight.index_copy_(0, rows.clamp_min(0), scaled.to(weight.dtype))
+
+
+def _take_csr(
+    function: str,
+    input: Tensor,
+    index: Tensor,
+    dim: int | None,
+    mode: int,
+    check: bool,
+    out: Tensor | None,
+) -> Tensor:
+    check_tensor(function, "index", index)
+    offsets, columns, values = input.crow_indices(), input.col_indices(), input.values()
+    if dim not in (0, -input.dim()) or index.dim() != 1 or offsets.dim() != 1 or out is not None:
+        raise RuntimeError(
+            f"{function}: a sparse CSR input needs dim=0, a 1-D index, no batch dims and no out=, "
+            f"but got dim={dim}, an index of shape {tuple(index.shape)} and an input of shape "
+            f"{tuple(input.shape)}"
+        )
+    rows = call("rows_named", index, values, input.shape[0], mode, check, function)
+    starts = take(offsets[:-1], rows, mode="fill").long()
+    lengths = take(offsets[1:], rows, mode="fill") - starts
+    ends = lengths.cumsum(0)
+    total = int(ends[-1]) if len(ends) else 0
+    entries = torch.repeat_interleave(starts + lengths - ends, lengths, output_size=total)
+    entries += torch.arange(total, device=entries.device)
+    index_dtype = offsets.dtype if total <= torch.iinfo(offsets.dtype).max else torch.int64
+    return torch.sparse_csr_tensor(
+        torch.nn.functional.pad(ends, (1, 0)).to(index_dtype),
+        take(columns, entries, mode="fill").to(index_dtype),
+        take(values, entries, 0, mode="fill"),
+        (len(rows), *input.shape[1:]),
+        check_invariants=False,
+    )
