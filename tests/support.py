@@ -5,10 +5,12 @@ import math
 import os
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -91,7 +93,7 @@ LAYOUTS = {
 
 
 def raw(x):
-    return x.detach().resolve_conj().resolve_neg().cpu().flatten().clone().view(torch.uint8)
+    return torch.empty(x.shape, dtype=x.dtype).copy_(x.detach()).flatten().view(torch.uint8)
 
 
 def assert_same(actual, expected):
@@ -135,7 +137,7 @@ def rng_state(device):
 
 @contextlib.contextmanager
 def deterministic():
-    """Also fills every fresh tensor with NaN or its greatest value, which shows unwritten outputs."""
+    """Also fills fresh tensors with NaN or their greatest value, which shows unwritten outputs."""
     torch.use_deterministic_algorithms(True)
     try:
         yield
@@ -147,6 +149,15 @@ def run_python(code, *args, python=sys.executable, cwd=ROOT, **environment):
     command = [python, "-c", code, *map(str, args)]
     environment = {k: str(v) for k, v in (os.environ | environment).items() if v is not None}
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+
+
+def make_venv(folder):
+    """A new environment that also sees this one's packages. Returns its Python."""
+    venv.create(folder)
+    (site_packages,) = folder.glob("lib/*/site-packages")
+    outer = (entry for entry in sys.path if entry.endswith("-packages"))
+    (site_packages / "outer.pth").write_text("\n".join(outer))
+    return folder / "bin" / "python"
 
 
 def _philox(blocks, page, seed):
@@ -188,3 +199,18 @@ def reference_dropout(x, p, seed, shared_dims=()):
     scale = torch.tensor(1 / (1 - p) if p < 1 else 0, dtype=wide)
     factor = reference_mask(x.shape, p, seed, shared_dims) * scale
     return (x.to(wide) * factor.to(x.device)).to(x.dtype)
+
+
+@contextlib.contextmanager
+def operators_called():
+    """Yields a dict of the primitives that run, with the arguments of their first calls."""
+    calls = {}
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.namespace == "torchmask":
+                calls.setdefault(func, args)
+            return func(*args, **kwargs or {})
+
+    with Watch():
+        yield calls

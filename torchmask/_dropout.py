@@ -217,8 +217,8 @@ def _check_options(
 def _is_idle(input: Tensor, p: float, training: bool) -> bool:
     if not training or p == 0:
         return True
-    # The compiler cannot ask whether a size that depends on data is 0.
-    return not torch.compiler.is_compiling() and input.numel() == 0
+    # A tracer cannot ask whether a size that depends on data is 0.
+    return not torch.compiler.is_compiling() and type(numel := input.numel()) is int and numel == 0
 
 
 def _given(function: str, input: Tensor, seed: Seed | None) -> Tensor | None:

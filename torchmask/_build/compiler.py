@@ -14,8 +14,8 @@ import torch
 from torchmask._build import architectures, recipe, toolchain
 
 # cpp_extension reads its settings from the environment and from globals, and will not build one
-# name twice, so it gets a process of its own. It does not quote the paths that it gives the linker
-# and nvcc, so those are links in the build folder.
+# name twice, so it gets a process of its own. It does not quote every path that it gives ninja,
+# the linker and nvcc, so those are reached through the build folder, which is the working one.
 _WORKER = """
 import json, sys
 from torch.utils import cpp_extension
@@ -42,7 +42,9 @@ def compile_library(library: recipe.Recipe, targets: tuple[str, ...], folder: Pa
     (folder / "torch_lib").symlink_to(Path(torch.__file__).parent / "lib")
     arguments = {
         "name": f"torchmask_{library.name}",
-        "sources": [str(path) for path in _stage_sources(library, folder)],
+        "sources": [
+            f"/proc/self/cwd/{path.relative_to(folder)}" for path in _stage_sources(library, folder)
+        ],
         "extra_cflags": recipe.CXX_FLAGS,
         "extra_cuda_cflags": recipe.NVCC_FLAGS + architectures.nvcc_flags(targets),
         "extra_ldflags": [*recipe.LINK_FLAGS, "-L."],

@@ -1,0 +1,63 @@
+# Every target sets itself up in $(VENV), which also sees the packages of $(PYTHON): a torch that is
+# installed already is not installed again.
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_FLAGS ?=
+
+OLDEST_TORCH = 2.11
+NEWEST_TORCH = 2.16
+ARCHITECTURES ?= 7.5 8.0 8.9 9.0 10.0 12.0
+
+python = "$(VENV)/bin/python"
+pytest = $(python) -m pytest $(PYTEST_FLAGS)
+# A machine with a GPU and no toolkit gets nvcc from PyPI.
+nvcc_extra = $(shell command -v nvidia-smi >/dev/null && ! command -v nvcc >/dev/null && echo ,cuda)
+
+.PHONY: test demo lint cuda-library test-torch-range sanitize-cpu sanitize-gpu
+.SECONDARY:
+
+test: $(VENV)/has-test
+	$(python) -m torchmask build
+	$(pytest) --numprocesses=auto --maxprocesses=8
+
+demo: $(VENV)/has-demo
+	$(python) -m bench.demo
+
+lint: $(VENV)/has-lint
+	$(python) -m ruff check
+	$(python) -m ruff format --check
+	$(python) -m mypy
+	find csrc bench -regex '.*\.\(h\|cpp\|cuh\|cu\)' | xargs "$(VENV)/bin/clang-format" --dry-run --Werror
+
+# Compiles and links for every architecture. It needs a CUDA build of torch, and no GPU.
+cuda-library: $(VENV)/has-cuda
+	TORCH_CUDA_ARCH_LIST="$(ARCHITECTURES)" $(python) -m torchmask build --only cuda
+
+test-torch-range:
+	$(MAKE) test cuda-library VENV=.venv-$(OLDEST_TORCH) TORCH=$(OLDEST_TORCH)
+	$(MAKE) test cuda-library VENV=.venv-$(NEWEST_TORCH) TORCH=$(NEWEST_TORCH)
+
+sanitize-cpu: export TORCH_EXTENSIONS_DIR = $(abspath $(VENV))/sanitized
+sanitize-cpu: $(VENV)/has-test
+	CXX="$(CURDIR)/tests/sanitizing-c++" $(python) -m torchmask build --only cpu
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 $(pytest) --capture=sys -m "not cuda and not slow" \
+	tests/dropout tests/masks tests/take tests/stress
+
+# Without torch's caching allocator, each tensor has bounds that the tools can see.
+sanitize-gpu: $(addprefix sanitize-gpu-,memcheck racecheck initcheck synccheck)
+sanitize-gpu-%: $(VENV)/has-test
+	$(python) -m torchmask build
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $* --error-exitcode 1 \
+	$(pytest) -q tests/stress/test_every_kernel.py -k agrees
+
+$(VENV)/ready:
+	$(PYTHON) -m venv "$(VENV)"
+	$(PYTHON) -c 'import sys; print("import site", *(f"site.addsitedir({p!r})" for p in sys.path if p.endswith("-packages")), sep="; ")' \
+	> "$$($(python) -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
+	$(python) -m pip install "setuptools>=77" $(if $(TORCH),"torch==$(TORCH).*")
+	touch "$@"
+
+$(VENV)/has-%: $(VENV)/ready pyproject.toml
+	$(python) -m pip install --no-build-isolation --editable ".[$*$(nvcc_extra)]"
+	touch "$@"

@@ -1,0 +1,98 @@
+"""Runs benchmarks on the device at hand, checks each result, and says if its target is met."""
+
+import argparse
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench import case, cases, measure, memory, models, startup
+from bench.case import Row
+
+_TIMED = {
+    f.__name__: f for f in (cases.large, cases.odd, cases.small, cases.sizes, cases.densities)
+}
+_OTHER: dict[str, Any] = {"memory": memory, "models": models, "startup": startup}
+_DEFAULT = ["large", "small", "memory"]
+
+
+def _runs(suite: str, options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], Row]]]:
+    if suite in _OTHER:
+        yield from _OTHER[suite].runs(options.device)
+    else:
+        for one in _TIMED[suite](options.device):
+            yield one.name, partial(case.run, one, options.device, options.skip_peer)
+
+
+def _machine(device: str) -> dict[str, Any]:
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "device": torch.cuda.get_device_name() if device == "cuda" else "CPU",
+        "processor": processor[1] if processor else os.uname().machine,
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+        "copy_gb_per_s": round(measure.copy_bandwidth(device) / 1e3, 1),
+    }
+
+
+def _parse() -> argparse.Namespace:
+    suites = [*_TIMED, *_OTHER]
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument(
+        "suites",
+        nargs="*",
+        help=f"any of {', '.join(suites)}, or all (default: {' '.join(_DEFAULT)})",
+    )
+    parser.add_argument(
+        "-k", "--only", default="", help="a regular expression that names must match"
+    )
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    parser.add_argument("--skip-peer", action="append", default=[], help="such as compile or cub")
+    parser.add_argument(
+        "--out", type=Path, help="a folder for DEVICE.json; other suites in it stay"
+    )
+    options = parser.parse_args()
+    options.suites = suites if options.suites == ["all"] else options.suites or _DEFAULT
+    if unknown := set(options.suites) - set(suites):
+        parser.error(f"no such suite: {', '.join(unknown)}. To pick cases by name, use -k.")
+    return options
+
+
+def _store(path: Path, suite: str, result: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    stored = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(stored | {suite: result}, indent=1) + "\n")
+
+
+def main() -> None:
+    options = _parse()
+    machine = _machine(options.device)
+    print(", ".join(f"{key} {value}" for key, value in machine.items()))
+    verdicts = []
+    for suite in options.suites:
+        print(f"\n{suite}")
+        describe = _OTHER.get(suite, case).describe
+        rows = []
+        for name, run in _runs(suite, options):
+            if re.search(options.only, name):
+                row = {"name": name} | run()
+                rows.append(row)
+                verdict = "" if row["met"] is None else "met" if row["met"] else "MISSED"
+                print(f"{name:42} {describe(row)}  {row['target'] or ''} {verdict}", flush=True)
+        verdicts += [row["met"] for row in rows if row["met"] is not None]
+        if options.out and rows:
+            _store(
+                options.out / f"{options.device}.json", suite, {"machine": machine, "rows": rows}
+            )
+    print(f"\n{sum(verdicts)} of {len(verdicts)} targets met")
+
+
+if __name__ == "__main__":
+    main()

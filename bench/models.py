@@ -1,0 +1,152 @@
+"""A training step of whole models, built from their configurations, stock and patched."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torchmask as tm
+from bench import measure
+from bench.case import Row
+
+
+@dataclasses.dataclass
+class Setup:
+    model: Any
+    batch: tuple[int, int]
+    autocast: bool
+    least_faster: float = -0.02
+    least_less_saved: float = 0
+
+
+def _llama(adapters: torch.dtype) -> Setup:
+    import peft
+    import transformers
+
+    config = transformers.LlamaConfig(
+        num_hidden_layers=22,
+        hidden_size=2048,
+        intermediate_size=5632,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        use_cache=False,
+    )
+    base = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    lora = peft.LoraConfig(r=16, lora_dropout=0.05, target_modules="all-linear")
+    wide = adapters == torch.float32
+    model = peft.get_peft_model(base, lora, autocast_adapter_dtype=wide)
+    return Setup(model, (4, 2048), False, *((0.12, 0.40) if wide else (0.04, 0.25)))
+
+
+def _gpt2() -> Setup:
+    import transformers
+
+    return Setup(
+        transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)), (16, 1024), True
+    )
+
+
+def _bert() -> Setup:
+    import transformers
+
+    return Setup(transformers.BertForMaskedLM(transformers.BertConfig()), (32, 512), True)
+
+
+_SETUPS: dict[str, Callable[[], Setup]] = {
+    "Llama 1.1B + LoRA, fp32 adapters": partial(_llama, torch.float32),
+    "Llama 1.1B + LoRA, bf16 adapters": partial(_llama, torch.bfloat16),
+    "GPT-2": _gpt2,
+    "BERT-base": _bert,
+}
+
+
+def _compile_layers(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if type(module).__name__ in ("LlamaDecoderLayer", "GPT2Block", "BertLayer"):
+            module.compile(dynamic=False)
+
+
+def _compare(make: Callable[[], Setup], compiled: bool) -> Row:
+    torch.compiler.reset()
+    with torch.device("cuda"):
+        setup = make()
+        ids = torch.randint(30000, setup.batch)
+    models = {"stock": setup.model.train(), "ours": copy.deepcopy(setup.model)}
+    tm.patch(models["ours"])
+
+    def loss(model: Any) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16, enabled=setup.autocast):
+            result: Tensor = model(input_ids=ids, labels=ids).loss
+        return result
+
+    def step(model: Any) -> None:
+        loss(model).backward()
+        model.zero_grad()
+
+    if compiled:
+        for model in models.values():
+            _compile_layers(model)
+    times = measure.median_times({k: partial(step, m) for k, m in models.items()}, "cuda", rounds=5)
+    row: Row = {}
+    for name, model in models.items():
+        row[f"{name}_ms"] = round(times[name] / 1e3, 1)
+        row[f"{name}_saved_bytes"] = measure.peak_and_kept(partial(loss, model), "cuda")[1]
+        row[f"{name}_peak_bytes"] = measure.peak_and_kept(partial(step, model), "cuda")[0]
+
+    faster, less_saved = (-0.02, 0.0) if compiled else (setup.least_faster, setup.least_less_saved)
+    row["target"] = (
+        f"{faster:.0%} faster, {less_saved:.0%} less saved" if less_saved else "no worse"
+    )
+    row["met"] = (
+        row["ours_ms"] <= row["stock_ms"] * (1 - faster)
+        and row["ours_saved_bytes"] <= row["stock_saved_bytes"] * (1 - less_saved)
+        and row["ours_peak_bytes"] <= row["stock_peak_bytes"]
+    )
+    return row
+
+
+def _override_overhead(device: str) -> Row:
+    """On a model that calls nothing that `override` would route."""
+    width, tokens = (1024, 8192) if device == "cuda" else (256, 1024)
+    nn = torch.nn
+    blocks = [
+        (nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        for _ in range(12)
+    ]
+    model = nn.Sequential(*(layer for block in blocks for layer in block)).to(device)
+    x = torch.randn(tokens, width, device=device)
+
+    def step(context: Callable[[], Any]) -> None:
+        with context(), torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            model(x).square().mean().backward()
+        model.zero_grad()
+
+    calls = {"stock": partial(step, contextlib.nullcontext), "ours": partial(step, tm.override)}
+    times = measure.median_times(calls, device, back_to_back=True, rounds=25)
+    return {
+        **{f"{name}_ms": round(time / 1e3, 2) for name, time in times.items()},
+        "target": "at most 2% slower",
+        "met": times["ours"] <= 1.02 * times["stock"],
+    }
+
+
+def runs(device: str) -> Iterator[tuple[str, Callable[[], Row]]]:
+    yield "an MLP under override()", partial(_override_overhead, device)
+    if device == "cuda":
+        for mode in ("eager", "compiled"):
+            for name, make in _SETUPS.items():
+                yield f"{name}, {mode}", partial(_compare, make, mode == "compiled")
+
+
+def describe(row: Row) -> str:
+    text = f"{row['ours_ms']:7.1f} ms  stock {row['stock_ms']:7.1f}"
+    for kind in ("saved", "peak"):
+        if f"ours_{kind}_bytes" in row:
+            ours, stock = (row[f"{who}_{kind}_bytes"] / 2**30 for who in ("ours", "stock"))
+            text += f"  {kind} {ours:5.2f} GiB, stock {stock:5.2f}"
+    return text

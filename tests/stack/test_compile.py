@@ -1,0 +1,171 @@
+import programs
+import pytest
+import torch
+from programs import value_and_gradient
+from support import assert_same, assert_same_strides, leaf, operators_called, run_python
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import torchmask as tm
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("name", programs.ALL)
+def test_one_graph_serves_every_size(device, name):
+    compiled = torch.compile(programs.ALL[name], fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows, stance in [(6, "default"), (11, "fail_on_recompile")]:
+        args = programs.inputs(device, rows)
+        with torch.compiler.set_stance(stance):
+            result = value_and_gradient(compiled, *args)
+        assert_close(result, value_and_gradient(programs.ALL[name], *args))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", ["STATIC", "DYNAMIC"])
+def test_inductor(device, group):
+    def everything(*args):
+        return torch.stack(
+            [program(*args).sin().sum() for program in getattr(programs, group).values()]
+        )
+
+    compiled = torch.compile(everything, fullgraph=True, dynamic=True)
+    for rows in (6, 11):
+        args = programs.inputs(device, rows, torch.float64)
+        assert_close(value_and_gradient(compiled, *args), value_and_gradient(everything, *args))
+
+
+@pytest.mark.parametrize("name", programs.DYNAMIC)
+def test_graph_breaks_are_harmless(device, name):
+    args = programs.inputs(device)
+    compiled = torch.compile(programs.ALL[name], backend="aot_eager")
+    assert_close(value_and_gradient(compiled, *args), value_and_gradient(programs.ALL[name], *args))
+
+
+def test_packed_mask_crosses_into_and_out_of_a_graph(device):
+    x, mask, _ = programs.inputs(device)
+    make = torch.compile(lambda m: tm.PackedMask(m), fullgraph=True, backend="aot_eager")
+    use = torch.compile(lambda x, m: tm.compress(x, m), fullgraph=True, backend="aot_eager")
+    for each in (mask, ~mask):
+        packed = make(each)
+        for _ in range(2):
+            assert_same(use(x, packed), x[each])
+
+
+@pytest.mark.slow
+def test_as_the_first_call_of_a_process(device):
+    code = """
+import sys, torch, torchmask as tm
+x = torch.ones(4, device=sys.argv[1])
+print(torch.compile(lambda x: tm.masked_select(x + 1, x > 0), fullgraph=True)(x).tolist())
+"""
+    process = run_python(code, device)
+    assert process.stdout == "[2.0, 2.0, 2.0, 2.0]\n", process.stderr
+
+
+def twice(x):
+    return tm.dropout(x), tm.dropout(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_two_dropouts_get_two_masks_and_backward_sees_them(device, checkpointed):
+    function = (lambda x: checkpoint(twice, x, use_reentrant=False)) if checkpointed else twice
+    compiled, x = (
+        torch.compile(function, fullgraph=True),
+        torch.ones(512, device=device, requires_grad=True),
+    )
+    a, b = compiled(x)
+    assert not torch.equal(a, b)
+    assert not torch.equal(a, compiled(x)[0])
+    assert_same(torch.autograd.grad((a + 4 * b).sum(), x)[0], a + 4 * b)
+
+
+def test_a_memory_budget_is_refused_unless_the_seed_is_an_input(device):
+    x = torch.ones(512, device=device, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        with pytest.raises(Exception, match="activation_memory_budget"):
+            torch.compile(twice, fullgraph=True, backend="aot_eager")(x)
+        torch.compiler.reset()
+        a, _ = torch.compile(twice, backend="aot_eager")(x)  # The refusal is a graph break.
+        assert_same(torch.autograd.grad(a.sum(), x)[0], a)
+        seeded = torch.compile(
+            lambda x, s: tm.dropout(x, seed=s), fullgraph=True, backend="aot_eager"
+        )
+        y = seeded(x, torch.tensor(3, device=device))
+    assert_same(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+class Module(torch.nn.Module):
+    def __init__(self, program):
+        super().__init__()
+        self.program = program
+
+    def forward(self, x, mask, index):
+        return self.program(x, mask, index)
+
+
+@pytest.mark.parametrize("name", programs.ALL)
+def test_export(device, name):
+    auto = {0: torch.export.Dim.AUTO}
+    exported = torch.export.export(
+        Module(programs.ALL[name]), programs.inputs(device), dynamic_shapes=[auto] * 3
+    )
+    args = programs.inputs(device, 11)
+    for program in (exported, exported.run_decompositions()):
+        assert_close(program.module()(*args), programs.ALL[name](*args))
+
+
+@pytest.mark.slow
+def test_exported_dropout_draws_anew_in_another_process(tmp_path):
+    torch.export.save(torch.export.export(tm.nn.Dropout(), (torch.ones(256),)), tmp_path / "a.pt2")
+    code = """
+import sys, torch, torchmask
+torchmask.load_ops()
+module = torch.export.load(sys.argv[1]).module()
+a, b = module(torch.ones(256)), module(torch.ones(256))
+print(a.unique().tolist(), torch.equal(a, b))
+"""
+    process = run_python(code, tmp_path / "a.pt2")
+    assert process.stdout == "[0.0, 2.0] False\n", process.stderr
+
+
+@pytest.mark.parametrize("name", programs.ALL)
+def test_fake_tensors(device, name):
+    args = programs.inputs(device)
+    real = programs.ALL[name](*args)
+    with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True) as mode:
+        fake = programs.ALL[name](*map(mode.from_tensor, args))
+    assert (fake.dtype, fake.device, fake.dim()) == (real.dtype, real.device, real.dim())
+    if name in programs.STATIC:
+        assert fake.shape == real.shape
+        assert_same_strides(fake, real)
+    elif name == "select":
+        assert isinstance(fake.shape[0], torch.SymInt)
+
+
+@pytest.mark.parametrize("name", programs.STATIC)
+def test_meta_tensors(name):
+    args = programs.inputs("cpu")
+    meta = value_and_gradient(programs.STATIC[name], *(arg.to("meta") for arg in args))
+    for shadow, real in zip(meta, value_and_gradient(programs.STATIC[name], *args), strict=True):
+        assert (shadow.is_meta, shadow.shape) == (True, real.shape)
+
+
+@pytest.mark.slow
+def test_opcheck_of_every_primitive(device):
+    with operators_called() as calls:
+        for program in programs.STATIC.values():
+            value_and_gradient(program, *programs.inputs(device))
+    assert {op.__name__.removesuffix(".default") for op in calls} == set(tm._batching._RULES)
+
+    def fresh(x):
+        return leaf(*x.shape, dtype=x.dtype, device=x.device) if x.is_floating_point() else x
+
+    for op, args in calls.items():
+        torch.library.opcheck(op, torch.utils._pytree.tree_map_only(torch.Tensor, fresh, args))

@@ -1,0 +1,115 @@
+"""Models from transformers, unmodified. distilgpt2 is downloaded from Hugging Face."""
+
+import argparse
+import copy
+import inspect
+
+import peft
+import pytest
+import torch
+import transformers
+from support import assert_same, operators_called
+from torch.testing import assert_close
+
+import torchmask as tm
+
+pytestmark = pytest.mark.slow
+
+PRETRAINED = "distilbert/distilgpt2"
+
+
+def train(model, batches):
+    torch.manual_seed(0)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 2e-3 if isinstance(model, peft.PeftModel) else 1e-4)
+    model.train()
+    for batch in batches:
+        model(input_ids=batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@torch.no_grad()
+def evaluate(model, batch):
+    return model.eval()(input_ids=batch, labels=batch)
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_distilgpt2_learns_as_stock_does(lora):
+    tokens = transformers.AutoTokenizer.from_pretrained(PRETRAINED)(
+        inspect.getsource(argparse)[4000:20000]
+    )
+    held_out, *batches = torch.tensor(tokens.input_ids[: 9 * 256]).view(4, 9, 64).unbind(1)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED)
+    if lora:
+        stock = peft.get_peft_model(
+            stock, peft.LoraConfig(lora_dropout=0.1, target_modules="all-linear")
+        )
+    patched = copy.deepcopy(stock)
+    assert len(tm.patch(patched)) == (19 + 2 * 24 if lora else 19)
+    before = evaluate(stock, held_out)
+    assert_same(evaluate(patched, held_out).logits, before.logits)
+
+    train(stock, batches)
+    train(patched, batches)
+    stock_gain, gain = (before.loss - evaluate(model, held_out).loss for model in (stock, patched))
+    assert stock_gain > 0.3
+    assert gain == pytest.approx(stock_gain, rel=0.15)
+
+    stock.load_state_dict(patched.state_dict())
+    assert_same(evaluate(stock, held_out).logits, evaluate(patched, held_out).logits)
+
+
+def loss_and_gradients(model, **batch):
+    loss = model(**batch).loss
+    return loss, torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+
+
+def test_bart_under_override(device):
+    sizes = {"encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+    model = transformers.BartForConditionalGeneration(
+        transformers.BartConfig(100, d_model=32, **sizes)
+    )
+    model, ids = model.to(device).double(), torch.randint(3, 100, (2, 9), device=device)
+    direction = torch.randn_like(model.lm_head.weight) * 1e-6
+
+    def loss(step):
+        torch.manual_seed(0)
+        with torch.no_grad():
+            model.lm_head.weight += step * direction
+        with tm.override():
+            return model(input_ids=ids, labels=ids).loss
+
+    with operators_called() as called:
+        (gradient,) = torch.autograd.grad(loss(0), model.lm_head.weight)
+    assert torch.ops.torchmask._dropout.default in called
+    slope = (loss(1) - loss(-2)) / 2
+    assert_close(slope, (gradient * direction).sum(), rtol=1e-4, atol=0)
+
+
+def test_llava_under_override(device):
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(image_size=16, patch_size=8, **sizes),
+        text_config=transformers.LlamaConfig(vocab_size=100, **sizes),
+        image_token_index=99,
+    )
+    model = transformers.LlavaForConditionalGeneration(config).to(device)
+    ids = torch.randint(3, 99, (2, 12), device=device)
+    ids[0, 1:5] = ids[1, 6:10] = 99
+    batch = {
+        "input_ids": ids,
+        "labels": ids,
+        "pixel_values": torch.randn(2, 3, 16, 16, device=device),
+    }
+    with operators_called() as called, tm.override():
+        result = loss_and_gradients(model, **batch)
+    assert torch.ops.torchmask._merge.default in called
+    assert_close(result, loss_and_gradients(model, **batch))

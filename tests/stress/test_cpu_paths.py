@@ -1,0 +1,84 @@
+"""Every instruction set and every thread count gives the same bits."""
+
+import pytest
+import torch
+from support import BOUNDARY_SIZES, ONE_OF_EACH_SIZE, REALS, assert_same, random, random_mask
+
+import torchmask as tm
+
+
+def mask_ops(x, mask):
+    selected = tm.masked_select(x, mask)
+    return [
+        selected,
+        tm.masked_scatter(x, mask, selected.flip(0)),
+        tm.masked_fill(x, mask, 1),
+        tm.nonzero(x * mask),
+        tm.unmask([~mask, mask], [x[~mask], selected]),
+    ]
+
+
+def dropout_ops(x):
+    return [
+        tm.dropout(x, 0.3, seed=1),
+        tm.dropout_add(x, x, bias=x, seed=1),
+        tm.alpha_dropout(x, 0.3, True, seed=1),
+    ]
+
+
+def assert_all_paths_agree(simd, compute):
+    torch.ops.torchmask._use_simd("portable")
+    expected = compute()
+    for name in simd:
+        torch.ops.torchmask._use_simd(name)
+        for result, portable in zip(compute(), expected, strict=True):
+            assert_same(result, portable)
+
+
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
+@pytest.mark.parametrize("density", [0.03, 0.1, 0.5, 1])
+def test_masks_at_every_misalignment(simd, dtype, density):
+    for offset in range(64):
+        n = BOUNDARY_SIZES[offset % len(BOUNDARY_SIZES)]
+        x, mask = (
+            random((offset + n,), dtype)[offset:],
+            random_mask((offset + n,), density)[offset:],
+        )
+        assert_all_paths_agree(simd, lambda x=x, mask=mask: mask_ops(x, mask))
+    assert_same(mask_ops(x, mask)[0], x[mask])
+
+
+@pytest.mark.parametrize("dtype", REALS)
+def test_dropout(simd, dtype):
+    for offset, n in enumerate([*BOUNDARY_SIZES, 1 << 20]):
+        x = random((offset + n,), dtype)[offset:]
+        assert_all_paths_agree(simd, lambda x=x: dropout_ops(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_value(simd, dtype):
+    x = torch.arange(-(2**15), 2**15).short().view(dtype)
+    assert_all_paths_agree(
+        simd, lambda: [y.nan_to_num(1, torch.inf, -torch.inf) for y in dropout_ops(x)]
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_thread_count_changes_nothing(dtype):
+    x, mask = random((700_001,), dtype), random_mask((700_001,))
+    table, index = random((3000, 70), dtype).requires_grad_(), torch.randint(3000, (20_000,))
+
+    def compute():
+        rows = tm.take(table, index, 0)
+        return [*mask_ops(x, mask), *dropout_ops(x), rows, *torch.autograd.grad(rows, table, rows)]
+
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        expected = compute()
+        for count in (2, 3, 7):
+            torch.set_num_threads(count)
+            for result, serial in zip(compute(), expected, strict=True):
+                assert_same(result, serial)
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,99 @@
+"""Small inputs that between them reach every CUDA kernel. `make sanitize-gpu` runs these."""
+
+import re
+
+import pytest
+import torch
+from programs import value_and_gradient
+from support import LAYOUTS, ONE_OF_EACH_SIZE, ROOT, assert_same, random, random_mask
+from torch.testing import assert_close
+
+import torchmask as tm
+
+pytestmark = pytest.mark.cuda
+
+
+def masks(device):
+    for dtype in ONE_OF_EACH_SIZE:
+        for shape, density, layout in [
+            ((3, 11111), 0.5, "contiguous"),
+            ((3, 11111), 0.01, "misaligned"),
+            ((1, 4096), 1, "misaligned"),
+            ((37, 41), 0.5, "permuted"),
+        ]:
+            x = LAYOUTS[layout](random(shape, dtype, device))
+            mask = LAYOUTS[layout](random_mask(shape, density, device))
+            packed, selected = tm.PackedMask(mask), tm.masked_select(x, mask)
+            yield from (selected, tm.nonzero(x), tm.nonzero_static(mask.flatten(), size=2000))
+            yield from (tm.masked_fill(x, mask, 1), tm.masked_fill(x, tm.PackedMask(mask[0]), 1))
+            yield tm.masked_scatter(x, mask, selected, check=False)
+            yield tm.masked_scatter_(x.clone(), packed, x)
+            yield tm.unmask([packed, ~mask], [selected, tm.compress(x, ~mask)])
+            yield tm.decompress(tm.compress(x, mask[:, 0], size=5), mask[:, 0])
+            yield tm.decompress(tm.compress(x, mask[0], 1), mask[0], 1)
+            yield packed.count_before([0, 100, x.numel()])
+
+
+def gathers(device):
+    for dtype in ONE_OF_EACH_SIZE:
+        for shape, dim in [((50, 3), 0), ((50, 131), 0), ((9, 50, 16), 1), ((2048, 50), 1)]:
+            x, index = random(shape, dtype, device), torch.randint(-60, 60, (259,)).to(device)
+            yield tm.take(x, index, dim, mode="fill")
+            yield tm.take(LAYOUTS["permuted"](x), index.float(), dim, mode="wrap")
+
+
+def sums(device):
+    for dtype in (torch.bfloat16, torch.float32, torch.float64):
+        for count, width in [(5, 8), (3001, 37), (70001, 8), (300, 1024)]:
+            ids = (50 ** torch.rand(count)).long().to(device)
+            weight = random((50, width), dtype, device).requires_grad_()
+            grad = torch.randint(-2, 3, (count, width)).to(device, dtype)  # Sums are exact.
+            for rows in (tm.embedding(ids, weight), tm.take(weight, ids, 0)):
+                yield torch.autograd.grad(rows, weight, grad)[0]
+
+
+def dropouts(device):
+    for dtype in (torch.bfloat16, torch.float32, torch.float64):
+        for shape in [(2, 16, 9, 11), (2, 5, 9, 11)]:
+            x = random(shape, dtype, device)
+            last = x.contiguous(memory_format=torch.channels_last)
+            for each in (x, last, LAYOUTS["misaligned"](x), LAYOUTS["every_other"](x)):
+                yield from (tm.dropout(each, seed=1), tm.dropout2d(each, seed=1))
+                yield tm.dropout_add(each, x.float(), bias=x[0, 0, 0], seed=1)
+    yield tm.dropout_mask((3, 333), 0.5, seed=1, device=device)
+
+
+def products(device):
+    for dtype in (torch.bfloat16, torch.float32):
+        for tokens, features, rank in [(70, 256, 16), (133, 77, 5), (65, 520, 64)]:
+            x, weight = random((tokens, features), dtype, device), random((rank, features), dtype)
+            weight = (weight / features).to(device)
+            yield from value_and_gradient(lambda x, w: tm.dropout_linear(x, w, seed=1), x, weight)
+            yield value_and_gradient(lambda w, x: tm.dropout_linear(x, w, seed=1), weight, x)[1]
+
+
+FAMILIES = [masks, gathers, sums, dropouts, products]
+
+
+def results(family, device):
+    torch.manual_seed(0)
+    return [result.cpu() for result in family(device)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_cuda_agrees_with_the_cpu(family):
+    for actual, expected in zip(results(family, "cuda"), results(family, "cpu"), strict=True):
+        if family is products:
+            assert_close(actual, expected, rtol=0, atol=float(expected.abs().max()) / 64)
+        else:
+            assert_same(actual, expected)
+
+
+def test_no_kernel_is_left_out():
+    sources = "".join(path.read_text() for path in ROOT.glob("csrc/cuda/**/*.cu"))
+    kernels = set(re.findall(r"__global__[^;{]*?(\w+_kernel)\(", sources))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for family in FAMILIES:
+            results(family, "cuda")
+    ours = (event.key for event in profile.key_averages() if "torchmask::cuda" in event.key)
+    assert set(re.findall(r"\w+_kernel\b", " ".join(ours))) == kernels

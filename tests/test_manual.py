@@ -1,0 +1,45 @@
+"""The examples and the code in the docs."""
+
+import doctest
+import re
+import runpy
+
+import pytest
+import torch
+from support import ROOT
+
+import torchmask as tm
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_example(path, capsys):
+    runpy.run_path(str(path), run_name="__main__")
+    assert "agrees with torch" in capsys.readouterr().out
+
+
+def sessions(page):
+    return "\n".join(re.findall(r"```pycon\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+@pytest.mark.parametrize("page", list(filter(sessions, PAGES)), ids=lambda page: page.name)
+def test_code_in_the_docs(page):
+    names = {"torch": torch, "tm": tm}
+    test = doctest.DocTestParser().get_doctest(sessions(page), names, page.name, None, 0)
+    result = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(test)
+    assert result.attempted > 0
+    assert result.failed == 0
+
+
+def test_the_reference_names_everything_public():
+    text = (ROOT / "docs" / "api.md").read_text()
+    assert [
+        name for name in tm.__all__ + tm.nn.__all__ if not re.search(rf"\b{name}\b", text)
+    ] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
