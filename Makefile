@@ -16,9 +16,10 @@ nvcc_extra = $(shell command -v nvidia-smi >/dev/null && ! command -v nvcc >/dev
 .PHONY: test demo lint cuda-library test-torch-range sanitize-cpu sanitize-gpu
 .SECONDARY:
 
+# Idle threads must sleep, or each test process spins on the cores of the others.
 test: $(VENV)/has-test
 	$(python) -m torchmask build
-	$(pytest) --numprocesses=auto --maxprocesses=8
+	OMP_WAIT_POLICY=passive $(pytest) --numprocesses=auto --maxprocesses=8
 
 demo: $(VENV)/has-demo
 	$(python) -m bench.demo

@@ -82,7 +82,7 @@ def main() -> None:
         rows = []
         for name, run in _runs(suite, options):
             if re.search(options.only, name):
-                row = {"name": name} | run()
+                row: Row = {"name": name} | run()
                 rows.append(row)
                 verdict = "" if row["met"] is None else "met" if row["met"] else "MISSED"
                 print(f"{name:42} {describe(row)}  {row['target'] or ''} {verdict}", flush=True)

@@ -1,6 +1,7 @@
 """Clocks and memory gauges for either device."""
 
 import functools
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -11,6 +12,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 Call = Callable[[], Any]
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces each start and stop.
 
 
 def synchronize(device: str) -> None:

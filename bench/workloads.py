@@ -140,7 +140,7 @@ def alpha_dropout(device: str, shape: Shape, dtype: torch.dtype) -> Workload:
     def expected(x: Tensor) -> Tensor:
         p, saturation = 0.1, 1.7580993408473766
         kept = _plain_dropout(torch.ones_like(x), p) != 0
-        scale = ((saturation**2 * p + 1) * (1 - p)) ** -0.5
+        scale: float = ((saturation**2 * p + 1) * (1 - p)) ** -0.5
         return scale * (torch.where(kept, x.float(), -saturation) + saturation * p)
 
     x = _data(shape, dtype, device)

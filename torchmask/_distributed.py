@@ -115,6 +115,7 @@ def _dropout_linear(
 @torch.compiler.assume_constant_result
 def _check_generators_agree(mesh: DeviceMesh, generator: Generator | None) -> None:
     """Each rank draws its own seed, so each must hold the same state. Asks once a mesh."""
+    mesh = getattr(mesh, "real_obj", mesh)  # The compiler passes a stand-in.
     key = (id(mesh), id(generator))
     if key in _checked_meshes:
         return

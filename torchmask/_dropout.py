@@ -131,9 +131,8 @@ def dropout_add(
     _check_options("dropout_add", input, p, seed, generator)
     if _is_idle(input, p, training):
         p, seed, generator = 0.0, 0, None
-    return call(
-        "dropout_add", input, residual, bias, p, _given("dropout_add", input, seed), generator
-    )
+    seed = _given("dropout_add", input, seed, generator)
+    return call("dropout_add", input, residual, bias, p, seed, generator)
 
 
 def dropout_linear(
@@ -158,7 +157,7 @@ def dropout_linear(
         p, seed, generator = 0.0, 0, None
     device = "cuda" if input.is_cuda else "cpu"
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    seed = _given("dropout_linear", input, seed)
+    seed = _given("dropout_linear", input, seed, generator)
     return call("dropout_linear", input, weight, bias, p, autocast, seed, generator)
 
 
@@ -186,14 +185,8 @@ def _drop(
                 f"{function}: input of shape {tuple(input.shape)} has no channel dim"
             )
         shared_dims = tuple(range(leading, input.dim()))
-    arguments = (
-        input,
-        p,
-        shared_dims,
-        "alpha" in function,
-        _given(function, input, seed),
-        generator,
-    )
+    seed = _given(function, input, seed, generator)
+    arguments = (input, p, shared_dims, "alpha" in function, seed, generator)
     if not inplace:
         return call("dropout", *arguments)
     call("dropout_", *arguments)
@@ -221,18 +214,22 @@ def _is_idle(input: Tensor, p: float, training: bool) -> bool:
     return not torch.compiler.is_compiling() and type(numel := input.numel()) is int and numel == 0
 
 
-def _given(function: str, input: Tensor, seed: Seed | None) -> Tensor | None:
+def _given(
+    function: str, input: Tensor, seed: Seed | None, generator: Generator | None
+) -> Tensor | None:
     """The caller's seed as a tensor, or None to have the operator draw one."""
     compiling = torch.compiler.is_compiling()
     if seed is not None:
         # A CPU tensor reaches a kernel by value, but would keep a compiled graph from capture.
         return _seed_tensor(function, seed, input.device if compiling else "cpu")
     if compiling and _memory_budget() < 1:
-        raise RuntimeError(
-            f"{function}: under an activation_memory_budget below 1, the compiler may draw the "
-            "seed again in backward, which gives a wrong gradient. Pass seed= as an input of the "
-            "compiled function, or use torch.utils.checkpoint."
+        source = input if generator is None else generator
+        seed = torch.randint(-(2**63), 2**63 - 1, (), generator=generator, device=source.device)
+        torch._dynamo.graph_break(
+            msg="Under an activation_memory_budget below 1, backward may draw a seed again, so "
+            "dropout's must come from outside its graph. For one graph, pass seed= as an input."
         )
+        return seed
     return None
 
 

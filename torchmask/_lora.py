@@ -1,6 +1,6 @@
 """peft's LoRA linear layer on `dropout_linear`. Importing this imports peft."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft.tuners import lora
@@ -40,7 +40,7 @@ class _LoraLinear(lora.Linear):
         adapters = [name for name in self.active_adapters if name in self.lora_A]
         ordinary = self.training and not (args or kwargs or self.disable_adapters or self.merged)
         if not (ordinary and all(self._can_fuse(name) for name in adapters)):
-            return super().forward(x, *args, **kwargs)
+            return cast(Tensor, super().forward(x, *args, **kwargs))
 
         result: Tensor = self.base_layer(x)
         dtype = result.dtype

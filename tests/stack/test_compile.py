@@ -86,14 +86,16 @@ def test_two_dropouts_get_two_masks_and_backward_sees_them(device, checkpointed)
     assert_same(torch.autograd.grad((a + 4 * b).sum(), x)[0], a + 4 * b)
 
 
-def test_a_memory_budget_is_refused_unless_the_seed_is_an_input(device):
+def test_a_memory_budget_breaks_the_graph_unless_the_seed_is_an_input(device):
     x = torch.ones(512, device=device, requires_grad=True)
     with torch._functorch.config.patch(activation_memory_budget=0.0):
         with pytest.raises(Exception, match="activation_memory_budget"):
             torch.compile(twice, fullgraph=True, backend="aot_eager")(x)
-        torch.compiler.reset()
-        a, _ = torch.compile(twice, backend="aot_eager")(x)  # The refusal is a graph break.
-        assert_same(torch.autograd.grad(a.sum(), x)[0], a)
+        for backend in ("aot_eager", "inductor"):
+            torch.compiler.reset()
+            a, b = torch.compile(twice, backend=backend)(x)
+            assert not torch.equal(a, b)
+            assert_same(torch.autograd.grad((a + 4 * b).sum(), x)[0], a + 4 * b)
         seeded = torch.compile(
             lambda x, s: tm.dropout(x, seed=s), fullgraph=True, backend="aot_eager"
         )

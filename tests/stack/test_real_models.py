@@ -21,7 +21,7 @@ PRETRAINED = "distilbert/distilgpt2"
 def train(model, batches):
     torch.manual_seed(0)
     trained = [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(trained, 2e-3 if isinstance(model, peft.PeftModel) else 1e-4)
+    optimizer = torch.optim.AdamW(trained, 7e-4 if isinstance(model, peft.PeftModel) else 1e-4)
     model.train()
     for batch in batches:
         model(input_ids=batch, labels=batch).loss.backward()
@@ -54,7 +54,7 @@ def test_distilgpt2_learns_as_stock_does(lora):
 
     train(stock, batches)
     train(patched, batches)
-    stock_gain, gain = (before.loss - evaluate(model, held_out).loss for model in (stock, patched))
+    stock_gain, gain = (float(before.loss - evaluate(m, held_out).loss) for m in (stock, patched))
     assert stock_gain > 0.3
     assert gain == pytest.approx(stock_gain, rel=0.15)
 
@@ -70,7 +70,7 @@ def loss_and_gradients(model, **batch):
 def test_bart_under_override(device):
     sizes = {"encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
     model = transformers.BartForConditionalGeneration(
-        transformers.BartConfig(100, d_model=32, **sizes)
+        transformers.BartConfig(vocab_size=100, d_model=32, **sizes)
     )
     model, ids = model.to(device).double(), torch.randint(3, 100, (2, 9), device=device)
     direction = torch.randn_like(model.lm_head.weight) * 1e-6
