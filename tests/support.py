@@ -92,8 +92,13 @@ LAYOUTS = {
 }
 
 
+def on_host(x):
+    """A copy. torch's own copy from a GPU loses the sign of a strided view that is negated."""
+    return x.detach().resolve_conj().resolve_neg().to("cpu", copy=True)
+
+
 def raw(x):
-    return torch.empty(x.shape, dtype=x.dtype).copy_(x.detach()).flatten().view(torch.uint8)
+    return torch.empty(x.shape, dtype=x.dtype).copy_(on_host(x)).flatten().view(torch.uint8)
 
 
 def assert_same(actual, expected):

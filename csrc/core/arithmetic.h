@@ -10,11 +10,10 @@
 #endif
 
 #ifdef __CUDA_ARCH__
-#define TM_UNROLL _Pragma("unroll")
-#define TM_NO_UNROLL _Pragma("unroll 1")
+#define TM_PRAGMA(text) _Pragma(#text)
+#define TM_UNROLL(times) TM_PRAGMA(unroll times)
 #else
-#define TM_UNROLL
-#define TM_NO_UNROLL
+#define TM_UNROLL(times)
 #endif
 
 namespace torchmask {
@@ -39,6 +38,16 @@ TM_INLINE constexpr int overlap(int64_t first, int width, int64_t end) {
 // The lowest n bits, for n in [0, 32].
 TM_INLINE constexpr uint32_t low_bits(int n) {
   return static_cast<uint32_t>((uint64_t{1} << n) - 1);
+}
+
+TM_INLINE uint64_t wide_product(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  uint64_t product;  // Left to itself, nvcc spends a second instruction on the zero high words.
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+#else
+  return uint64_t{a} * b;
+#endif
 }
 
 TM_INLINE int popcount(uint64_t word) {
@@ -78,6 +87,14 @@ class Divider {
     const int64_t quotient = (high + n) >> shift_;
     return {quotient, n - quotient * divisor_};
   }
+
+ #ifdef __CUDACC__
+  // A third of the instructions, where n and the divisor are below 2^31.
+  __device__ Result divide_narrow(uint32_t n) const {
+    const uint32_t quotient = (__umulhi(n, (magic_ >> 32) + 1) + n) >> shift_;
+    return {quotient, n - quotient * static_cast<uint32_t>(divisor_)};
+  }
+#endif
 
  private:
   int64_t divisor_;

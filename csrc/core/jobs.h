@@ -55,12 +55,12 @@ struct DropoutProduct {
   float scale;
 };
 
+// Packs masks of one size into buffers that follow one another. Each keeps only the trues that no
+// mask before it has.
 struct Pack {
-  MaskView mask;
-  PackedMask packed;
-  // Optional bits, laid out as packed.words(). These positions count as false, and the trues that
-  // remain join them.
-  uint64_t* claimed;
+  const MaskView* masks;
+  int64_t count;
+  PackedMask first;
 };
 
 // ranks[j] is the number of trues before position j of `positions`. Without any positions, it is

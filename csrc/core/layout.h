@@ -52,7 +52,7 @@ struct Layout {
     if (rank == 1) return {i * strides[0], strides[0], sizes[0].value() - i};
     Divider::Result split = sizes[0].divide(i);
     Run run{split.remainder * strides[0], strides[0], sizes[0].value() - split.remainder};
-    TM_NO_UNROLL
+    TM_UNROLL(1)
     for (int d = 1; d < rank - 1; ++d) {
       split = sizes[d].divide(split.quotient);
       run.offset += split.remainder * strides[d];
@@ -82,24 +82,17 @@ struct View {
   Layout layout;
 };
 
-// Consecutive bits, the first in the lowest place.
-struct BitString {
-  uint32_t bits;
-  int length;
-};
-
-// The bits of elements [i, i + count) of a walk, count <= 32. `source(offset)` gives those that
-// start at an offset, as many as it comes by cheaply.
-template <class Map, class Source>
-TM_INLINE uint32_t read_bits(const Map& map, int64_t i, int count, const Source& source) {
+// The bits of elements [i, i + count) of a walk, count <= 32, the first in the lowest place.
+// `source(offset, n)` gives the n bits from an offset, and anything above them.
+template <class Source>
+TM_INLINE uint32_t read_bits(const Layout& layout, int64_t i, int count, const Source& source) {
   uint32_t bits = 0;
-  TM_NO_UNROLL
+  TM_UNROLL(1)
   for (int done = 0; done < count;) {
-    const Run run = map.run(i + done);
-    const BitString found = source(run.offset);
-    const int usable = run.stride == 0 ? 32 : run.stride == 1 ? found.length : 1;
-    const int n = lesser<int64_t>(lesser(usable, count - done), run.length);
-    const uint32_t spread = run.stride == 0 ? 0u - (found.bits & 1) : found.bits;
+    const Run run = layout.run(i + done);
+    const int n = run.stride > 1 ? 1 : lesser<int64_t>(count - done, run.length);
+    const uint32_t found = source(run.offset, run.stride == 0 ? 1 : n);
+    const uint32_t spread = run.stride == 0 ? 0u - (found & 1) : found;
     bits |= (spread & low_bits(n)) << done;
     done += n;
   }

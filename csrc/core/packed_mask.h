@@ -29,6 +29,11 @@ struct PackedMask {
   TM_INLINE int64_t tiles() const { return static_cast<uint64_t>(numel + kTile - 1) / kTile; }
   TM_INLINE int64_t groups() const { return ceil_div(tiles(), kTilesPerGroup); }
 
+  // The k-th of the masks whose buffers follow this one's.
+  TM_INLINE PackedMask sibling(int64_t k) const {
+    return {buffer + k * (group_ranks() + groups() - buffer), numel};
+  }
+
   TM_INLINE int64_t& count() const { return buffer[0]; }
   TM_INLINE uint64_t* words() const { return reinterpret_cast<uint64_t*>(buffer + kHeader); }
   TM_INLINE int64_t* tile_ranks() const { return buffer + kHeader + tiles() * kWordsPerTile; }
@@ -62,9 +67,10 @@ struct PackedMask {
 struct StoredBits {
   const uint64_t* words;
 
-  TM_INLINE BitString operator()(int64_t offset) const {
+  TM_INLINE uint32_t operator()(int64_t offset, int n) const {
     const int shift = offset & 63;
-    return {static_cast<uint32_t>(words[offset >> 6] >> shift), lesser(32, 64 - shift)};
+    const uint64_t* word = words + (offset >> 6);
+    return word[0] >> shift | (shift + n > 64 ? word[1] << (64 - shift) : 0);
   }
 };
 

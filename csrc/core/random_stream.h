@@ -2,7 +2,7 @@
 // this file must never change. docs/randomness.md defines them.
 #pragma once
 
-#include "layout.h"
+#include "arithmetic.h"
 
 namespace torchmask {
 
@@ -14,13 +14,16 @@ struct Philox {
 
   uint32_t word[4];
 
-  TM_INLINE Philox(uint64_t key, uint64_t block, uint32_t page)
-      : word{static_cast<uint32_t>(block), static_cast<uint32_t>(block >> 32), page, 0} {
+  // A call that is rarely made should not be unrolled: its registers would cost every thread.
+  template <int kUnrolled = kRounds>
+  TM_INLINE static Philox of(uint64_t key, uint64_t block, uint32_t page) {
+    Philox state{{static_cast<uint32_t>(block), static_cast<uint32_t>(block >> 32), page, 0}};
+    uint32_t* word = state.word;
     uint32_t key0 = key, key1 = key >> 32;
-    TM_UNROLL
+    TM_UNROLL(kUnrolled)
     for (int round = 0; round < kRounds; ++round) {
-      const uint64_t product0 = uint64_t{kMultiplier0} * word[0];
-      const uint64_t product1 = uint64_t{kMultiplier1} * word[2];
+      const uint64_t product0 = wide_product(word[0], kMultiplier0);
+      const uint64_t product1 = wide_product(word[2], kMultiplier1);
       word[0] = static_cast<uint32_t>(product1 >> 32) ^ word[1] ^ key0;
       word[1] = product1;
       word[2] = static_cast<uint32_t>(product0 >> 32) ^ word[3] ^ key1;
@@ -28,13 +31,14 @@ struct Philox {
       key0 += kKeyStep0;
       key1 += kKeyStep1;
     }
+    return state;
   }
 
   // One bit for each of the eight 16-bit halves: whether it is greater than `bound`.
   TM_INLINE uint32_t halves_above(uint32_t bound) const {
     const uint32_t limit = bound << 16 | 0xffff;
     uint32_t bits = 0;
-    TM_UNROLL
+    TM_UNROLL(4)
     for (int w = 0; w < 4; ++w) {
       if (word[w] << 16 > limit) bits |= 1u << (2 * w);
       if (word[w] > limit) bits |= 2u << (2 * w);
@@ -44,7 +48,7 @@ struct Philox {
 
   TM_INLINE bool any_half_equals(uint32_t value) const {
     uint32_t borrows = 0;
-    TM_UNROLL
+    TM_UNROLL(4)
     for (int w = 0; w < 4; ++w) {
       const uint32_t difference = word[w] ^ (value * 0x10001);
       borrows |= (difference - 0x10001) & ~difference;
@@ -74,17 +78,25 @@ struct KeepRule {
   }
 
   TM_INLINE uint32_t block_bits(uint64_t block) const {
-    const Philox top(seed, block, 0);
+    const Philox top = Philox::of(seed, block, 0);
     uint32_t keep = top.halves_above(high);
     if (top.any_half_equals(high)) {  // One block in 8,192.
-      keep |= top.halves_at_least(high) & Philox(seed, block, 1).halves_at_least(low);
+      keep |= top.halves_at_least(high) & Philox::of<1>(seed, block, 1).halves_at_least(low);
     }
     return keep;
   }
 
-  TM_INLINE BitString bits_from(int64_t index) const {
-    const int lane = index & (kBlock - 1);
-    return {block_bits(static_cast<uint64_t>(index) / kBlock) >> lane, kBlock - lane};
+  // The n bits from `index`, for n in [1, 32], and anything above them.
+  TM_INLINE uint32_t bits(uint64_t index, int n) const {
+    const int skipped = index % kBlock;
+    uint64_t block = index / kBlock, found = 0;
+    int done = 0;
+    TM_UNROLL(1)
+    do {
+      found |= uint64_t{block_bits(block++)} << done;
+      done += kBlock;
+    } while (done < skipped + n);
+    return found >> skipped;
   }
 };
 

@@ -6,40 +6,45 @@
 namespace torchmask::cpu {
 namespace {
 
-// Returns the group's count.
-int64_t pack_group(const job::Pack& job, int64_t group) {
-  const PackedMask& packed = job.packed;
+// Leaves each mask's count for the group in the place of its rank.
+void pack_group(const job::Pack& job, int64_t group) {
   const int64_t begin = group * PackedMask::kTilesPerGroup;
-  const int64_t end = lesser(begin + PackedMask::kTilesPerGroup, packed.tiles());
-  int64_t count = 0;
-  for (int64_t tile = begin; tile < end; ++tile) {
-    TileBits bits;
-    bits.read(job.mask, tile * kTile, overlap(tile * kTile, kTile, packed.numel));
-    if (job.claimed) {
-      uint64_t* claimed = job.claimed + tile * kTileWords;
-      for (int w = 0; w < kTileWords; ++w) claimed[w] |= bits.words[w] &= ~claimed[w];
+  const int64_t end = lesser(begin + PackedMask::kTilesPerGroup, job.first.tiles());
+  uint64_t claimed[PackedMask::kTilesPerGroup][kTileWords] = {};
+  for (int64_t k = 0; k < job.count; ++k) {
+    const PackedMask packed = job.first.sibling(k);
+    int64_t count = 0;
+    for (int64_t tile = begin; tile < end; ++tile) {
+      TileBits bits;
+      bits.read(job.masks[k], tile * kTile, overlap(tile * kTile, kTile, packed.numel));
+      if (job.count > 1) {
+        uint64_t* taken = claimed[tile - begin];
+        for (int w = 0; w < kTileWords; ++w) taken[w] |= bits.words[w] &= ~taken[w];
+      }
+      std::copy_n(bits.words, kTileWords, packed.words() + tile * kTileWords);
+      packed.tile_ranks()[tile] = count;
+      count += simd().count(bits.words, kTileWords);
     }
-    std::copy_n(bits.words, kTileWords, packed.words() + tile * kTileWords);
-    packed.tile_ranks()[tile] = count;
-    count += simd().count(bits.words, kTileWords);
+    packed.group_ranks()[group] = count;
   }
-  return count;
 }
 
 }  // namespace
 
 template <>
 void run(const job::Pack& job) {
-  int64_t* ranks = job.packed.group_ranks();
-  const int64_t groups = job.packed.groups();
+  const int64_t groups = job.first.groups();
   const int64_t group_bytes =
-      PackedMask::kTilesPerGroup * kTile * greater(1, job.mask.element_size);
+      job.count * PackedMask::kTilesPerGroup * kTile * greater(1, job.masks[0].element_size);
   parallel_for(groups, grain_for(group_bytes), [&](int64_t begin, int64_t end) {
-    for (int64_t group = begin; group < end; ++group) ranks[group] = pack_group(job, group);
+    for (int64_t group = begin; group < end; ++group) pack_group(job, group);
   });
-  int64_t total = 0;
-  for (int64_t group = 0; group < groups; ++group) total += std::exchange(ranks[group], total);
-  job.packed.write_header(total);
+  for (int64_t k = 0; k < job.count; ++k) {
+    int64_t* ranks = job.first.sibling(k).group_ranks();
+    int64_t total = 0;
+    for (int64_t group = 0; group < groups; ++group) total += std::exchange(ranks[group], total);
+    job.first.sibling(k).write_header(total);
+  }
 }
 
 template <>

@@ -89,7 +89,7 @@ struct TileBits {
     const StoredBits bits{stored};
     for (int i = 0; i < n; i += 32) {
       const uint64_t half = read_bits(layout, first + i, lesser(32, n - i),
-                                      [&](int64_t offset) { return bits(origin + offset); });
+                                      [&](int64_t at, int count) { return bits(origin + at, count); });
       words[i / 64] |= half << (i % 64);
     }
   }

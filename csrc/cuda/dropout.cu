@@ -1,32 +1,13 @@
 #include "floats.cuh"
+#include "warp.cuh"
 
 namespace torchmask::cuda {
 namespace {
 
-constexpr int kBlock = KeepRule::kBlock;
-
-template <class Map>
-struct Draws {
-  SeededRule rule;
-  Map positions;
-  int64_t first;
-
-  explicit Draws(const job::Draws& draws)
-      : rule(draws.rule), positions(draws.positions), first(draws.first) {}
-
-  // For a vector of at most kBlock elements that starts at a multiple of its length.
-  __device__ uint32_t keep_bits(const KeepRule& loaded, int64_t i, int valid) const {
-    if constexpr (std::is_same_v<Map, Flat>) {
-      return loaded.bits_from(first + i).bits;
-    } else {
-      return read_bits(positions, i, valid,
-                       [&](int64_t at) { return loaded.bits_from(first + at); });
-    }
-  }
-};
-
-bool is_flat(const job::Draws& draws) {
-  return draws.positions.is_flat() && draws.first % kBlock == 0;
+template <int kVectors, int N>
+__device__ VectorFlags<kVectors, N> keep_flags(const job::Draws& draws, const KeepRule& rule, int64_t numel) {
+  return {draws.positions, numel,
+          [&](int64_t at, int n) { return rule.bits(draws.first + at, n); }};
 }
 
 template <class In, class Out, class Map>
@@ -38,6 +19,7 @@ struct Dropout {
   Operand<BitsOf<In>, Map> input;
   Operand<BitsOf<Out>, Map> bias, residual, output;
   F scale, shift_kept, shift_dropped;
+  bool aligned;
 
   explicit Dropout(const job::Dropout& job)
       : numel(job.numel),
@@ -47,7 +29,9 @@ struct Dropout {
         output(job.output),
         scale(job.scale),
         shift_kept(job.shift_kept),
-        shift_dropped(job.shift_dropped) {}
+        shift_dropped(job.shift_dropped),
+        aligned(input.is_aligned() && bias.is_aligned() && residual.is_aligned() &&
+                output.is_aligned()) {}
 
   template <int N>
   struct Loaded {
@@ -55,22 +39,22 @@ struct Dropout {
     Vec<BitsOf<Out>, N> residual;
   };
 
-  template <int N>
-  __device__ Loaded<N> load(int64_t i, int valid) const {
-    return {input.template load<N>(i, valid),
-            residual.template load<N>(i, residual.data ? valid : 0)};
+  template <int N, class Valid>
+  __device__ Loaded<N> load(int64_t i, Valid valid) const {
+    Loaded<N> loaded{input.template load<N>(i, valid)};
+    if (residual.data) loaded.residual = residual.template load<N>(i, valid);
+    return loaded;
   }
 
-  template <int N>
-  __device__ void finish(int64_t i, int valid, const Loaded<N>& loaded, uint32_t keep) const {
+  template <int N, class Valid, class Kept>
+  __device__ void finish(int64_t i, Valid valid, const Loaded<N>& loaded, const Kept& kept) const {
     F values[N];
 #pragma unroll
     for (int e = 0; e < N; ++e) values[e] = In::widen(loaded.input.get(e));
     if (bias.data) add(bias.template load<N>(i, valid), values);
 #pragma unroll
     for (int e = 0; e < N; ++e) {
-      const bool kept = keep >> e & 1;
-      values[e] = values[e] * (kept ? scale : F{0}) + (kept ? shift_kept : shift_dropped);
+      values[e] = values[e] * (kept(e) ? scale : F{0}) + (kept(e) ? shift_kept : shift_dropped);
     }
     if (residual.data) add(loaded.residual, values);
     output.store(i, valid, narrow<Out>(values));
@@ -83,25 +67,34 @@ struct Dropout {
   }
 };
 
-// Each thread takes vectors of adjacent elements and one Philox call for each.
-template <class In, class Out, class Map, class StreamMap>
-__global__ __launch_bounds__(kThreads) void dropout_kernel(
-    const __grid_constant__ Dropout<In, Out, Map> op,
-    const __grid_constant__ Draws<StreamMap> draws) {
-  constexpr int N = Dropout<In, Out, Map>::kWidth, kVectors = tuning::kDropoutVectors;
-  decltype(op.template load<N>(0, 0)) loaded[kVectors];
+// A thread starts its loads, and makes its share of the mask while they are in flight.
+template <class In, class Out, class Map>
+__global__ __launch_bounds__(kThreads, tuning::kDropoutThreads / kThreads) void dropout_kernel(
+    const __grid_constant__ Dropout<In, Out, Map> op, const __grid_constant__ job::Draws draws) {
+  using Op = Dropout<In, Out, Map>;
+  constexpr int N = Op::kWidth, kVectors = tuning::kDropoutVectors;
+  const bool whole = std::is_same_v<Map, Flat> && op.aligned &&
+                     (grid_warp() + 1) * (kWarp * kVectors * N) <= op.numel;
+  const auto for_each_vector = [&](const auto& body) {
+    if (whole) {
 #pragma unroll
-  for (int u = 0; u < kVectors; ++u) {
-    const int64_t i = vector_start<kVectors, N>(u);
-    loaded[u] = op.template load<N>(i, overlap(i, N, op.numel));
-  }
+      for (int u = 0; u < kVectors; ++u) body(u, vector_start<kVectors, N>(u), Whole{});
+    } else {
+#pragma unroll
+      for (int u = 0; u < kVectors; ++u) {
+        const int64_t i = vector_start<kVectors, N>(u);
+        body(u, i, overlap(i, N, op.numel));
+      }
+    }
+  };
+
   const KeepRule rule = draws.rule.load();
-#pragma unroll
-  for (int u = 0; u < kVectors; ++u) {
-    const int64_t i = vector_start<kVectors, N>(u);
-    const int valid = overlap(i, N, op.numel);
-    op.finish(i, valid, loaded[u], draws.keep_bits(rule, i, valid));
-  }
+  typename Op::template Loaded<N> loaded[kVectors];
+  for_each_vector([&](int u, int64_t i, auto valid) { loaded[u] = op.template load<N>(i, valid); });
+  const auto flags = keep_flags<kVectors, N>(draws, rule, op.numel);
+  for_each_vector([&](int u, int64_t i, auto valid) {
+    op.finish(i, valid, loaded[u], [keep = flags[u]](int e) { return keep >> e & 1; });
+  });
 }
 
 // A tensor whose stream runs along an outer dim of its memory, as channels_last does. In memory it
@@ -111,41 +104,50 @@ struct Transposed {
   Divider patches_across, patches_along;
 };
 
-// Each thread takes a patch of kBlock rows by N columns, so that a Philox call serves a column.
+// Each thread takes a patch of N columns, with a string of the stream for each, and walks down it.
 template <class Type, int N>
-__global__ __launch_bounds__(kThreads) void transposed_dropout_kernel(
-    const __grid_constant__ Dropout<Type, Type, Flat> op,
-    const __grid_constant__ Draws<Layout> draws, const Transposed shape) {
+__global__ __launch_bounds__(kThreads, tuning::kDropoutThreads / kThreads) void transposed_dropout_kernel(
+    const __grid_constant__ Dropout<Type, Type, Flat> op, const __grid_constant__ job::Draws draws,
+    const Transposed shape) {
+  constexpr int kRows = tuning::kTransposedRows, kBatch = tuning::kTransposedVectors;
   if (grid_thread() >= shape.threads) return;
   const auto across = shape.patches_across.divide(grid_thread());
   const auto along = shape.patches_along.divide(across.quotient);
-  const int64_t row = along.remainder * kBlock;
-  const int64_t corner = (along.quotient * shape.length + row) * shape.inner + across.remainder * N;
-  const int rows = overlap(row, kBlock, shape.length);
+  const int64_t row = along.remainder * kRows;
+  int64_t i = (along.quotient * shape.length + row) * shape.inner + across.remainder * N;
+  int rows = overlap(row, kRows, shape.length);
 
-  Vec<BitsOf<Type>, N> input[kBlock];
+  decltype(op.template load<N>(0, Whole{})) loaded[kBatch];
+  const auto load_batch = [&] {
 #pragma unroll
-  for (int r = 0; r < kBlock; ++r) {
-    input[r] = op.input.template load<N>(corner + r * shape.inner, r < rows ? N : 0);
-  }
+    for (int u = 0; u < kBatch; ++u) {
+      if (u < rows) loaded[u] = op.template load<N>(i + u * shape.inner, Whole{});
+    }
+  };
+  load_batch();
 
   const KeepRule rule = draws.rule.load();
-  const Run run = draws.positions.run(corner);
-  uint64_t columns = 0;  // Byte e holds column e.
+  const Run run = draws.positions.run(i);
+  uint32_t columns[N] = {};
 #pragma unroll 1
-  for (int e = 0; e < N; ++e) {
-    const uint64_t bits = read_bits(Flat{}, draws.first + run.offset + e * run.stride, rows,
-                                    [&](int64_t at) { return rule.bits_from(at); });
-    columns |= bits << (8 * e);
+  for (int k = 0; k < N; ++k) {  // Shifting the columns along keeps them in registers.
+#pragma unroll
+    for (int e = 1; e < N; ++e) columns[e - 1] = columns[e];
+    columns[N - 1] = rule.bits(draws.first + run.offset + k * run.stride, rows);
   }
 
+#pragma unroll 1
+  while (rows > 0) {
 #pragma unroll
-  for (int r = 0; r < kBlock; ++r) {
-    const int64_t i = corner + r * shape.inner;
-    const int valid = r < rows ? N : 0;
-    const uint32_t keep = ((columns >> r & 0x0101010101010101) * 0x0102040810204080) >> 56;
-    const auto residual = op.residual.template load<N>(i, op.residual.data ? valid : 0);
-    op.template finish<N>(i, valid, {input[r], residual}, keep);
+    for (int u = 0; u < kBatch; ++u) {
+      if (u >= rows) break;
+      op.finish(i + u * shape.inner, Whole{}, loaded[u], [&](int e) { return columns[e] >> u & 1; });
+    }
+#pragma unroll
+    for (int e = 0; e < N; ++e) columns[e] >>= kBatch;
+    i += kBatch * shape.inner;
+    rows -= kBatch;
+    load_batch();
   }
 }
 
@@ -153,64 +155,58 @@ template <class Type>
 bool try_transposed(const job::Dropout& job, const Queue& queue) {
   const Layout& stream = job.draws.positions;
   if (stream.strides[0] <= 1) return false;
+  const Dropout<Type, Type, Flat> op(job);
   int64_t inner = 1;
   for (int d = 0; d < stream.rank; inner *= stream.sizes[d++].value()) {
     if (stream.strides[d] != 1) continue;
     constexpr int kWide = kPerVector<BitsOf<Type>>;
-    const int width = stream.sizes[0].value() % kWide == 0 ? kWide : 1;
-    const int64_t length = stream.sizes[d].value(), along = ceil_div(length, kBlock);
+    const int width = op.aligned && stream.sizes[0].value() % kWide == 0 ? kWide : 1;
+    const int64_t length = stream.sizes[d].value();
+    const int64_t along = ceil_div(length, tuning::kTransposedRows);
     const Transposed shape{length, inner, job.numel / length / width * along,
                            Divider(inner / width), Divider(along)};
     launch(queue,
            width == 1 ? transposed_dropout_kernel<Type, 1> : transposed_dropout_kernel<Type, kWide>,
-           ceil_div(shape.threads, kThreads), Dropout<Type, Type, Flat>(job),
-           Draws<Layout>(job.draws), shape);
+           ceil_div(shape.threads, kThreads), op, job.draws, shape);
     return true;
   }
   return false;
 }
 
-template <class In, class Out, class Map, class StreamMap>
-void launch_dropout(const job::Dropout& job, const Queue& queue) {
-  const Dropout<In, Out, Map> op(job);
-  launch(queue, dropout_kernel<In, Out, Map, StreamMap>,
-         ceil_div(job.numel, kThreads * tuning::kDropoutVectors * op.kWidth), op,
-         Draws<StreamMap>(job.draws));
-}
-
 __global__ __launch_bounds__(kThreads) void keep_mask_kernel(
-    int64_t numel, const __grid_constant__ Draws<Layout> draws, const Operand<uint8_t> output) {
-  const int64_t i = grid_thread() * kBlock;
-  const int valid = overlap(i, kBlock, numel);
-  const uint32_t keep = draws.keep_bits(draws.rule.load(), i, valid);
-  Vec<uint8_t, kBlock> bytes;
+    const __grid_constant__ job::KeepMask job) {
+  constexpr int N = kPerVector<uint8_t>;
+  const uint32_t keep = keep_flags<1, N>(job.draws, job.draws.rule.load(), job.numel)[0];
+  Vec<uint8_t> bytes;
 #pragma unroll
-  for (int e = 0; e < kBlock; ++e) bytes.set(e, keep >> e & 1);
-  output.store(i, valid, bytes);
+  for (int e = 0; e < N; ++e) bytes.set(e, keep >> e & 1);
+  const int64_t i = vector_start<1, N>(0);
+  Operand<uint8_t>(job.output).store(i, overlap(i, N, job.numel), bytes);
 }
 
 }  // namespace
 
 template <>
 void run(const job::Dropout& job, const Queue& queue) {
+  const bool flat = all_flat(job.input, job.bias, job.residual, job.output);
   with_real_pair(job.input_type, job.output_type, [&](auto in, auto out) {
     using In = decltype(in);
     using Out = decltype(out);
-    if (all_flat(job.input, job.bias, job.residual, job.output)) {
-      if (is_flat(job.draws)) return launch_dropout<In, Out, Flat, Flat>(job, queue);
-      if constexpr (std::is_same_v<In, Out>) {
-        if (!try_transposed<In>(job, queue)) launch_dropout<In, Out, Flat, Layout>(job, queue);
-        return;
-      }
+    if constexpr (std::is_same_v<In, Out>) {
+      if (flat && try_transposed<In>(job, queue)) return;
     }
-    launch_dropout<In, Out, Layout, Layout>(job, queue);
+    with_map(flat, [&](auto map) {
+      using Map = typename decltype(map)::type;
+      const Dropout<In, Out, Map> op(job);
+      launch(queue, dropout_kernel<In, Out, Map>,
+             ceil_div(job.numel, kThreads * tuning::kDropoutVectors * op.kWidth), op, job.draws);
+    });
   });
 }
 
 template <>
 void run(const job::KeepMask& job, const Queue& queue) {
-  launch(queue, keep_mask_kernel, ceil_div(job.numel, kThreads * kBlock), job.numel,
-         Draws<Layout>(job.draws), Operand<uint8_t>(job.output));
+  launch(queue, keep_mask_kernel, ceil_div(job.numel, kThreads * kPerVector<uint8_t>), job);
 }
 
 }  // namespace torchmask::cuda

@@ -1,19 +1,25 @@
-#include "vector.cuh"
+#include "warp.cuh"
 
 namespace torchmask::cuda {
 namespace {
 
-// The two kinds of mask. Each fetches a vector's worth, and later makes bits of what it fetched.
+template <class T>
+constexpr int kFillVectors = lesser(tuning::kFillVectors, 32 / kPerVector<T>);
+
+// The two kinds of mask. Each gives the bits of a thread's vectors.
 struct ByteMask {
   Operand<uint8_t> bytes;
 
-  template <int N>
-  __device__ Vec<uint8_t, N> fetch(int64_t i, int valid) const {
-    return bytes.load<N>(i, valid);
-  }
-  template <int N>
-  __device__ static uint32_t bits(const Vec<uint8_t, N>& fetched) {
-    return truth_bits(fetched, ~uint64_t{0});
+  template <int N, int kVectors>
+  __device__ void read(int64_t numel, uint32_t (&bits)[kVectors]) const {
+    Vec<uint8_t, N> loaded[kVectors];
+#pragma unroll
+    for (int u = 0; u < kVectors; ++u) {
+      const int64_t i = vector_start<kVectors, N>(u);
+      loaded[u] = bytes.load<N>(i, overlap(i, N, numel));
+    }
+#pragma unroll
+    for (int u = 0; u < kVectors; ++u) bits[u] = truth_bits(loaded[u], ~uint64_t{0});
   }
 };
 
@@ -21,11 +27,12 @@ struct BitMask {
   StoredBits stored;
   Layout layout;
 
-  template <int N>
-  __device__ uint32_t fetch(int64_t i, int valid) const {
-    return read_bits(layout, i, valid, stored);
+  template <int N, int kVectors>
+  __device__ void read(int64_t numel, uint32_t (&bits)[kVectors]) const {
+    const VectorFlags<kVectors, N> flags(layout, numel, stored);
+#pragma unroll
+    for (int u = 0; u < kVectors; ++u) bits[u] = flags[u];
   }
-  __device__ static uint32_t bits(uint32_t fetched) { return fetched; }
 };
 
 template <class T, class Map>
@@ -41,21 +48,17 @@ struct Fill {
 template <class T, class Map, class Mask>
 __global__ __launch_bounds__(kThreads) void fill_kernel(const __grid_constant__ Fill<T, Map> op,
                                                         const __grid_constant__ Mask mask) {
-  constexpr int N = kPerVector<T>, kVectors = tuning::kFillVectors;
-  int valid[kVectors];
-  decltype(mask.template fetch<N>(0, 0)) fetched[kVectors];
-#pragma unroll
-  for (int u = 0; u < kVectors; ++u) {
-    valid[u] = overlap(vector_start<kVectors, N>(u), N, op.numel);
-    fetched[u] = mask.template fetch<N>(vector_start<kVectors, N>(u), valid[u]);
-  }
+  constexpr int N = kPerVector<T>, kVectors = kFillVectors<T>;
+  uint32_t bits[kVectors];
+  mask.template read<N>(op.numel, bits);
   const T value = op.value ? *op.value : element_of<T>(op.constant);
 
-  uint32_t bits[kVectors];
+  int valid[kVectors];
   Vec<T> vectors[kVectors];
 #pragma unroll
   for (int u = 0; u < kVectors; ++u) {
-    bits[u] = (mask.bits(fetched[u]) ^ op.flip) & low_bits(N);
+    valid[u] = overlap(vector_start<kVectors, N>(u), N, op.numel);
+ bits[u] = (bits[u] ^ op.flip) & low_bits(N);
     if (bits[u] == 0 && op.input.data == op.output.data) valid[u] = 0;
     vectors[u] = op.input.load(vector_start<kVectors, N>(u), bits[u] == low_bits(N) ? 0 : valid[u]);
   }
@@ -74,7 +77,7 @@ void launch_fill(const job::Fill& job, const Mask& mask, const Queue& queue) {
   const Fill<T, Map> op{job.numel,    job.invert ? ~0u : 0u,      static_cast<const T*>(job.value),
                         job.constant, Operand<T, Map>(job.input), Operand<T, Map>(job.output)};
   launch(queue, fill_kernel<T, Map, Mask>,
-         ceil_div(job.numel, kThreads * tuning::kFillVectors * kPerVector<T>), op, mask);
+         ceil_div(job.numel, kThreads * kFillVectors<T> * kPerVector<T>), op, mask);
 }
 
 }  // namespace

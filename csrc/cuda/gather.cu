@@ -1,16 +1,14 @@
-#include "vector.cuh"
+#include "warp.cuh"
 
 namespace torchmask::cuda {
 namespace {
 
-constexpr int kStageBytes = 24 << 10;  // Small enough to leave a multiprocessor all of its threads.
+// Small enough to leave a multiprocessor all of its threads.
+constexpr int kStageBytes = 24 << 10, kStageThreads = 256;
 
 template <class T, class Index, class Map>
 struct Gather {
-  // Narrow elements have a register each until they are stored, which limits how many can fly.
-  static constexpr int kVectors = lesser(tuning::kGatherVectors, greater(1, 16 / kPerVector<T>));
-
-  int64_t numel;
+  int64_t outer, numel;
   Divider inner, count;
   Indices indices;
   Operand<T, Map> input, background;
@@ -20,95 +18,126 @@ struct Gather {
   __device__ Index index(int64_t j) const { return static_cast<const Index*>(indices.data)[j]; }
 };
 
-// Each thread makes whole, aligned vectors of the output, whatever rows they are cut from.
+// Adjacent lanes make adjacent elements, so those of one row share their requests to memory.
 template <class T, class Index, class Map>
 __global__ __launch_bounds__(kThreads) void gather_kernel(
     const __grid_constant__ Gather<T, Index, Map> op) {
-  constexpr int N = kPerVector<T>, kVectors = Gather<T, Index, Map>::kVectors;
-  const int64_t inner = op.inner.value(), count = op.count.value(), axis = op.indices.axis.value();
-
-  struct Cursor {
-    int64_t o, j, column;
-    Index index;
-  } cursors[kVectors];
+  constexpr int kBatch = tuning::kGatherElements;
+  const int64_t inner = op.inner.value(), axis = op.indices.axis.value();
+  Index index[kBatch];
+  int64_t in_row_zero[kBatch];
 #pragma unroll
-  for (int u = 0; u < kVectors; ++u) {
-    const int64_t i = vector_start<kVectors, N>(u);
-    const auto within = op.inner.divide(i);
-    const auto row = op.count.divide(within.quotient);
-    cursors[u] = {row.quotient, row.remainder, within.remainder,
-                  i < op.numel ? op.index(row.remainder) : Index{}};
+  for (int u = 0; u < kBatch; ++u) {
+    const auto [row, column] = op.inner.divide(lesser(vector_start<kBatch, 1>(u), op.numel - 1));
+    const auto [o, j] = op.outer == 1 ? Divider::Result{0, row} : op.count.divide(row);
+    index[u] = read<Use(tuning::kGatherStream)>(static_cast<const Index*>(op.indices.data) + j);
+    in_row_zero[u] = o * axis * inner + column;
   }
 
-  const bool in_place = op.background.data == op.output.data;
-  Vec<T, 1> values[kVectors][N];
-  int valid[kVectors];
+  Vec<T, 1> values[kBatch];
+  bool changes[kBatch];
 #pragma unroll
-  for (int u = 0; u < kVectors; ++u) {
-    const int64_t i = vector_start<kVectors, N>(u);
-    valid[u] = overlap(i, N, op.numel);
-    if (valid[u] == 0) continue;
-    auto [o, j, column, index] = cursors[u];
-    int64_t row = op.indices.resolve(index);
-    if (in_place && row == kNoRow && column + valid[u] <= inner) valid[u] = 0;
-    int64_t from = (o * axis + row) * inner + column;
-#pragma unroll
-    for (int e = 0; e < N; ++e, ++column, ++from) {
-      if (e >= valid[u]) break;
-      if (e > 0 && column == inner) {
-        if (++j == count) j = 0, ++o;
-        row = op.indices.resolve(op.index(j));
-        column = 0;
-        from = (o * axis + row) * inner;
-      }
-      const T* source = row != kNoRow        ? &op.input[from]
-                        : op.background.data ? &op.background[i + e]
-                                             : nullptr;
-      values[u][e] =
-          source ? Vec<T, 1>::load_aligned(source) : Vec<T, 1>::all(element_of<T>(op.constant));
-    }
+  for (int u = 0; u < kBatch; ++u) {
+    const int64_t i = vector_start<kBatch, 1>(u), row = op.indices.resolve(index[u]);
+    changes[u] = i < op.numel && (row != kNoRow || op.background.data != op.output.data);
+    const T* source = row != kNoRow        ? &op.input[in_row_zero[u] + row * inner]
+                      : op.background.data ? &op.background[i]
+                                           : nullptr;
+    values[u] = Vec<T, 1>::all(element_of<T>(op.constant));
+    if (changes[u] && source) values[u] = Vec<T, 1>::template load_aligned<Use(tuning::kGatherOnce)>(source);
   }
+#pragma unroll
+  for (int u = 0; u < kBatch; ++u) {
+    if (changes[u]) values[u].template store_aligned<Use(tuning::kGatherStream)>(op.output.data + vector_start<kBatch, 1>(u));
+  }
+}
 
+// Contiguous rows, as bytes.
+struct WideRows {
+  int64_t bytes;
+  WarpGrid grid;
+  Divider count;
+  Indices indices;
+  const uint8_t *input, *background;
+  Constant constant;
+  uint8_t* output;
+};
+
+// A warp copies a piece of a row. It stores aligned vectors, and where the source is not aligned
+// with them, it cuts each from the two aligned vectors that hold it.
+__global__ __launch_bounds__(kThreads) void wide_rows_kernel(const __grid_constant__ WideRows op) {
+  using Bytes = Vec<uint8_t>;
+  constexpr int kVectors = tuning::kRowVectors;
+  if (!op.grid.has_work()) return;
+  const auto [r, piece] = op.grid.place();
+  const auto [o, j] = op.count.divide(r);
+  const int64_t row = op.indices.row(j);
+  uint8_t* to = op.output + r * op.bytes;
+  const uint8_t* from = row != kNoRow   ? op.input + (o * op.indices.axis.value() + row) * op.bytes
+                        : op.background ? op.background + r * op.bytes
+                                        : nullptr;
+  if (from == to) return;
+
+  // The row's two ends go byte by byte, far enough in that no vector overhangs the source's row.
+  const int shift = from ? (lead_of(from) - lead_of(to)) & 15 : 0;
+  const int unaligned = -lead_of(to) & 15, head = unaligned < shift ? unaligned + 16 : unaligned;
+  const int64_t tail = head + (op.bytes - head - (-shift & 15)) / 16 * 16;
+  const int64_t first = head + (piece * kVectors * kWarp + lane()) * 16;
+
+  Bytes low[kVectors], high[kVectors];
 #pragma unroll
   for (int u = 0; u < kVectors; ++u) {
-    Vec<T> vec;
+    const int64_t i = first + u * kWarp * 16;
+    low[u] = bit_cast<Bytes>(op.constant);
+    if (from && i < tail) low[u] = Bytes::load_aligned<Use(tuning::kGatherOnce)>(from + i - shift);
+    if (shift && i < tail) high[u] = Bytes::load_aligned(from + i - shift + 16);
+  }
+  if (piece == 0) {
+    const auto copy_byte = [&](int64_t i) {
+      const int place = lead_of(to + i);
+      to[i] = from ? from[i] : (place < 8 ? op.constant.low : op.constant.high) >> place % 8 * 8;
+    };
+    if (lane() < head) copy_byte(lane());
+    if (tail + lane() < op.bytes) copy_byte(tail + lane());
+  }
 #pragma unroll
-    for (int e = 0; e < N; ++e) vec.set(e, values[u][e].get(0));
-    op.output.store(vector_start<kVectors, N>(u), valid[u], vec);
+  for (int u = 0; u < kVectors; ++u) {
+    const int64_t i = first + u * kWarp * 16;
+    if (i < tail) (shift ? straddling(low[u], high[u], shift) : low[u]).store_aligned<Use(tuning::kGatherStream)>(to + i);
   }
 }
 
 // For picking many single elements from each of many short rows. L1 serves scattered reads a line
 // at a time, and shared memory all at once, so a block copies its row there first.
 template <class T, class Index>
-__global__ __launch_bounds__(kThreads) void staged_gather_kernel(const Gather<T, Index, Flat> op) {
+__global__ __launch_bounds__(kStageThreads) void staged_gather_kernel(const Gather<T, Index, Flat> op) {
   constexpr int N = kPerVector<T>, kBatch = tuning::kGatherVectors;
   __shared__ uint4 stage[kStageBytes / 16];
   T* row = reinterpret_cast<T*>(stage);
   const int axis = op.indices.axis.value();
   const int64_t o = blockIdx.x, count = op.count.value();
-  for (int first = threadIdx.x * N; first < axis; first += kBatch * kThreads * N) {
+  for (int first = threadIdx.x * N; first < axis; first += kBatch * kStageThreads * N) {
     Vec<T> loaded[kBatch];
 #pragma unroll
     for (int u = 0; u < kBatch; ++u) {
-      const int k = first + u * kThreads * N;
+      const int k = first + u * kStageThreads * N;
       loaded[u] = op.input.load(o * axis + k, overlap(k, N, axis));
     }
 #pragma unroll
     for (int u = 0; u < kBatch; ++u) {
-      const int k = first + u * kThreads * N;
+      const int k = first + u * kStageThreads * N;
       if (k < axis) loaded[u].store_aligned(row + k);
     }
   }
   __syncthreads();  // Any thread may pick any element.
 
-  for (int64_t first = threadIdx.x; first < count; first += kBatch * kThreads) {
+  for (int64_t first = threadIdx.x; first < count; first += kBatch * kStageThreads) {
     Index picks[kBatch];
 #pragma unroll
-    for (int u = 0; u < kBatch; ++u) picks[u] = op.index(lesser(first + u * kThreads, count - 1));
+    for (int u = 0; u < kBatch; ++u) picks[u] = op.index(lesser(first + u * kStageThreads, count - 1));
 #pragma unroll
     for (int u = 0; u < kBatch; ++u) {
-      const int64_t j = first + u * kThreads, k = op.indices.resolve(picks[u]);
+      const int64_t j = first + u * kStageThreads, k = op.indices.resolve(picks[u]);
       if (j < count) op.output[o * count + j] = k == kNoRow ? element_of<T>(op.constant) : row[k];
     }
   }
@@ -117,7 +146,7 @@ __global__ __launch_bounds__(kThreads) void staged_gather_kernel(const Gather<T,
 template <class T, class Index, class Map>
 void launch_gather(const job::Gather& job, const Queue& queue) {
   const int64_t count = job.indices.count, axis = job.indices.axis.value();
-  const Gather<T, Index, Map> op{job.outer * count * job.inner,
+  const Gather<T, Index, Map> op{job.outer, job.outer * count * job.inner,
                                  Divider(job.inner),
                                  Divider(count),
                                  job.indices,
@@ -127,13 +156,13 @@ void launch_gather(const job::Gather& job, const Queue& queue) {
                                  Operand<T>(job.output)};
   if constexpr (std::is_same_v<Map, Flat>) {
     if (job.inner == 1 && !op.background.data && axis * sizeof(T) <= kStageBytes &&
-        count >= kThreads && count * tuning::kStagedGatherRatio >= axis &&
+        count >= kStageThreads && count * tuning::kStagedGatherRatio >= axis &&
         job.outer >= queue.multiprocessors * tuning::kLoopingBlocks) {
-      return launch(queue, staged_gather_kernel<T, Index>, job.outer, op);
+      return launch<kStageThreads>(queue, staged_gather_kernel<T, Index>, job.outer, op);
     }
   }
   launch(queue, gather_kernel<T, Index, Map>,
-         ceil_div(op.numel, kThreads * op.kVectors * kPerVector<T>), op);
+         ceil_div(op.numel, kThreads * tuning::kGatherElements), op);
 }
 
 __global__ __launch_bounds__(kThreads) void resolve_kernel(const job::Resolve job) {
@@ -150,8 +179,18 @@ void run(const job::Resolve& job, const Queue& queue) {
 
 template <>
 void run(const job::Gather& job, const Queue& queue) {
+  const bool flat = all_flat(job.input, job.background.view);
+  const int64_t bytes = job.inner * job.element_size;
+  if (flat && bytes >= tuning::kWideRowBytes) {
+    const WarpGrid grid(job.outer * job.indices.count, bytes, tuning::kRowVectors * kWarp * 16);
+    return launch(queue, wide_rows_kernel, grid.blocks(),
+                  WideRows{bytes, grid, Divider(job.indices.count), job.indices,
+                           static_cast<const uint8_t*>(job.input.data),
+                           static_cast<const uint8_t*>(job.background.view.data),
+                           job.background.constant, static_cast<uint8_t*>(job.output)});
+  }
   with_element(job.element_size, [&](auto element) {
-    with_map(all_flat(job.input, job.background.view), [&](auto map) {
+    with_map(flat, [&](auto map) {
       using T = decltype(element);
       using Map = typename decltype(map)::type;
       job.indices.type == IndexType::kInt32 ? launch_gather<T, int32_t, Map>(job, queue)

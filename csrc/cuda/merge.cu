@@ -104,15 +104,21 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(
 #pragma unroll
   for (int u = 0; u < kVectors; ++u) {
     const int offset = (u * kWarp + lane()) * N;
+    int places[N] = {};
+    uint32_t bits = 0;
 #pragma unroll
     for (int s = 0; s < kSources; ++s) {
       if (!present(s)) continue;
-      const VectorBits picks = trues[s].template at<N>(first, offset);
-      const T* next = stage + picks.rank;
+      VectorBits picks = trues[s].template at<N>(first, offset);
+      bits |= picks.bits;
 #pragma unroll
       for (int e = 0; e < N; ++e) {
-        if (picks.bits >> e & 1) merged[u].set(e, *next++);
+        if (picks.bits >> e & 1) places[e] = picks.rank++;
       }
+    }
+#pragma unroll
+    for (int e = 0; e < N; ++e) {
+      if (bits >> e & 1) merged[u].set(e, stage[places[e]]);
     }
     const int valid = unchanged >> u & 1 ? 0 : greater(0, lesser(N, length - offset));
     op.output.store(origin + offset, valid, merged[u]);

@@ -29,23 +29,35 @@ __device__ BlockSum block_sum(int value) {
 // The two kinds of mask. Each writes the bits of the group from `first` to shared memory.
 template <class T, class Map>
 struct Elements {
-  Operand<T, Map> mask;
+  static constexpr int N = greater(8, kPerVector<T>);
+  static constexpr bool kFlat = std::is_same_v<Map, Flat>;
+
+  Map map;
   uint64_t significant;
 
-  __device__ void read_group(int64_t first, int64_t numel, uint32_t* group) const {
-    constexpr int N = greater(8, kPerVector<T>);
-    constexpr int kBatch = std::is_same_v<Map, Flat>
-                               ? greater<int>(1, tuning::kPackVectors * 16 / (N * sizeof(T)))
-                               : 1;
+  __device__ void read_group(const void* data, int64_t first, int64_t numel,
+                             uint32_t* group) const {
+    const Operand<T, const Map&> mask(data, map);
+    if (kFlat && mask.is_aligned() && first + kGroup <= numel) {
+      constexpr int kBatch = greater<int>(1, tuning::kPackVectors * 16 / (N * sizeof(T)));
+      read_vectors<kBatch>(group, [&](int k) {
+        return Vec<T, N>::template load_aligned<Use(tuning::kPackOnce)>(mask.data + first + k);
+      });
+    } else {
+      read_vectors<kFlat && sizeof(T) == 1 ? 4 : 1>(group, [&](int k) {
+        return mask.template load<N>(first + k, overlap(first + k, N, numel));
+      });
+    }
+  }
+
+  template <int kBatch, class Load>
+  __device__ void read_vectors(uint32_t* group, const Load& load) const {
     using Piece = std::conditional_t<N == 16, uint16_t, uint8_t>;
 #pragma unroll 1
     for (int batch = threadIdx.x; batch < kGroup / N; batch += kBatch * kPackThreads) {
       Vec<T, N> loaded[kBatch];
 #pragma unroll
-      for (int u = 0; u < kBatch; ++u) {
-        const int64_t i = first + (batch + u * kPackThreads) * N;
-        loaded[u] = mask.template load<N>(i, overlap(i, N, numel));
-      }
+      for (int u = 0; u < kBatch; ++u) loaded[u] = load((batch + u * kPackThreads) * N);
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
         reinterpret_cast<Piece*>(group)[batch + u * kPackThreads] =
@@ -56,10 +68,11 @@ struct Elements {
 };
 
 struct Bits {
-  StoredBits stored;
   Layout layout;
 
-  __device__ void read_group(int64_t first, int64_t numel, uint32_t* group) const {
+  __device__ void read_group(const void* data, int64_t first, int64_t numel,
+                             uint32_t* group) const {
+    const StoredBits stored{static_cast<const uint64_t*>(data)};
     for (int w = threadIdx.x; w < kGroup / 32; w += kPackThreads) {
       const int64_t i = first + w * 32;
       group[w] = read_bits(layout, i, overlap(i, 32, numel), stored);
@@ -67,39 +80,54 @@ struct Bits {
   }
 };
 
+// Masks that differ only in their addresses, and so share a launch.
+struct Batch {
+  static constexpr int kMaxMasks = 16;
+
+  int count;
+  const void* masks[kMaxMasks];
+  PackedMask first;
+  // The positions that are taken before this batch, and after it. Either may be null.
+  uint64_t *taken_before, *taken_after;
+};
+
 // A block packs a group and ranks its tiles. It leaves the group's count for scan_kernel.
-template <class Mask>
-__global__ __launch_bounds__(kPackThreads) void pack_kernel(const __grid_constant__ Mask mask,
-                                                            const PackedMask packed,
-                                                            uint64_t* claimed) {
+template <class Kind>
+__global__ __launch_bounds__(kPackThreads) void pack_kernel(const __grid_constant__ Kind kind,
+                                                            const __grid_constant__ Batch batch) {
+  using Words = Vec<uint64_t>;
   constexpr int kThreadsPerTile = kTile / 128;
   __shared__ uint4 group[kPackThreads];
-  mask.read_group(int64_t{blockIdx.x} * kGroup, packed.numel, reinterpret_cast<uint32_t*>(group));
-  __syncthreads();  // Threads rank bits that others read.
-
-  using Words = Vec<uint64_t>;
-  Words bits = Words::load_aligned(reinterpret_cast<uint64_t*>(group + threadIdx.x));
   const int64_t word = grid_thread() * 2, tile = grid_thread() / kThreadsPerTile;
-  const bool exists = tile < packed.tiles();
-  if (claimed && exists) {
-    Words taken = Words::load_aligned(claimed + word);
+  const bool exists = tile < batch.first.tiles();
+  Words taken;
+  if (batch.taken_before && exists) taken = Words::load_aligned(batch.taken_before + word);
+
+#pragma unroll 1
+  for (int k = 0; k < batch.count; ++k) {
+    const PackedMask packed = batch.first.sibling(k);
+    kind.read_group(batch.masks[k], int64_t{blockIdx.x} * kGroup, packed.numel,
+                    reinterpret_cast<uint32_t*>(group));
+    __syncthreads();  // Threads rank bits that others read. block_sum's barrier guards the reuse.
+    Words bits = Words::load_aligned(reinterpret_cast<uint64_t*>(group + threadIdx.x));
 #pragma unroll
     for (int w = 0; w < Words::kWords; ++w) taken.words[w] |= bits.words[w] &= ~taken.words[w];
-    taken.store_aligned(claimed + word);
-  }
-  if (exists) Operand<uint64_t>(packed.words()).store(word, 2, bits);
+    if (exists) Operand<uint64_t>(packed.words()).store(word, 2, bits);
 
-  const BlockSum sum = block_sum<kPackThreads>(popcount(bits.get(0)) + popcount(bits.get(1)));
-  if (exists && threadIdx.x % kThreadsPerTile == 0) packed.tile_ranks()[tile] = sum.before;
-  if (threadIdx.x == 0) {
-    packed.group_ranks()[blockIdx.x] = gridDim.x == 1 ? 0 : sum.total;
-    if (gridDim.x == 1) packed.write_header(sum.total);
+    const BlockSum sum = block_sum<kPackThreads>(popcount(bits.get(0)) + popcount(bits.get(1)));
+    if (exists && threadIdx.x % kThreadsPerTile == 0) packed.tile_ranks()[tile] = sum.before;
+    if (threadIdx.x == 0) {
+      packed.group_ranks()[blockIdx.x] = gridDim.x == 1 ? 0 : sum.total;
+      if (gridDim.x == 1) packed.write_header(sum.total);
+    }
   }
+  if (batch.taken_after && exists) taken.store_aligned(batch.taken_after + word);
 }
 
-// One block turns the groups' counts into ranks.
-__global__ __launch_bounds__(kScanThreads) void scan_kernel(const PackedMask packed) {
+// A block turns the counts of one mask's groups into ranks.
+__global__ __launch_bounds__(kScanThreads) void scan_kernel(const PackedMask masks) {
   constexpr int N = 4;
+  const PackedMask packed = masks.sibling(blockIdx.x);
   const Operand<uint64_t> ranks(packed.group_ranks());
   int64_t total = 0;
   for (int64_t first = 0; first < packed.groups(); first += N * kScanThreads) {
@@ -142,29 +170,41 @@ __global__ void post_counts_kernel(const job::PostCounts job) {
     job.host[i] = job.counts[i * job.stride];
 }
 
-template <class Mask>
-void launch_pack(const Mask& mask, const job::Pack& job, const Queue& queue) {
-  launch<kPackThreads>(queue, pack_kernel<Mask>, job.packed.groups(), mask, job.packed,
-                       job.claimed);
+void launch_pack(const MaskView& model, const Batch& batch, const Queue& queue) {
+  const auto start = [&](auto kind) {
+    launch<kPackThreads>(queue, pack_kernel<decltype(kind)>, batch.first.groups(), kind, batch);
+  };
+  if (model.element_size == MaskView::kBits) return start(Bits{model.layout});
+  with_element(model.element_size, [&](auto element) {
+    with_map(all_flat(model), [&](auto map) {
+      using Map = typename decltype(map)::type;
+      start(Elements<decltype(element), Map>{Map(model.layout), model.significant});
+    });
+  });
+}
+
+bool are_alike(const MaskView& a, const MaskView& b) {
+  return all_flat(a, b) && a.element_size == b.element_size && a.significant == b.significant;
 }
 
 }  // namespace
 
 template <>
 void run(const job::Pack& job, const Queue& queue) {
-  const MaskView& mask = job.mask;
-  if (job.packed.numel > 0 && mask.element_size == MaskView::kBits) {
-    launch_pack(Bits{{static_cast<const uint64_t*>(mask.data)}, mask.layout}, job, queue);
-  } else if (job.packed.numel > 0) {
-    with_element(mask.element_size, [&](auto element) {
-      with_map(all_flat(mask), [&](auto map) {
-        using T = decltype(element);
-        using Map = typename decltype(map)::type;
-        launch_pack(Elements<T, Map>{Operand<T, Map>(mask), mask.significant}, job, queue);
-      });
-    });
+  uint64_t* taken = nullptr;
+  for (int64_t k = 0; k < job.count && job.first.numel > 0;) {
+    const MaskView& model = job.masks[k];
+    Batch batch{0, {}, job.first.sibling(k), taken, nullptr};
+    do {
+      batch.masks[batch.count++] = job.masks[k++].data;
+    } while (k < job.count && batch.count < Batch::kMaxMasks && are_alike(model, job.masks[k]));
+    if (k < job.count) {
+      if (!taken) taken = queue.scratch<uint64_t>(job.first.tiles() * PackedMask::kWordsPerTile);
+      batch.taken_after = taken;
+    }
+    launch_pack(model, batch, queue);
   }
-  if (job.packed.groups() != 1) launch<kScanThreads>(queue, scan_kernel, 1, job.packed);
+  if (job.first.groups() != 1) launch<kScanThreads>(queue, scan_kernel, job.count, job.first);
 }
 
 template <>

@@ -3,17 +3,35 @@
 
 namespace torchmask::cuda::tuning {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 
 // 16-byte vectors that a thread has in flight.
-constexpr int kDropoutVectors = 2;
+constexpr int kDropoutVectors = 4;
+constexpr int kTransposedVectors = 4;
+constexpr int kRowVectors = 4;
 constexpr int kFillVectors = 4;
 constexpr int kPackVectors = 8;
 constexpr int kGatherVectors = 4;
 constexpr int kSumVectors = 8;
 
-// Single elements that a thread has in flight, when it visits a mask's trues.
+// Single elements that a thread has in flight.
 constexpr int kVisitElements = 4;
+constexpr int kGatherElements = 4;
+
+constexpr int kPackOnce = 1;
+constexpr int kGatherOnce = 0;
+constexpr int kGatherStream = 0;
+constexpr int kSparseTiles = 4;
+
+// Threads that must fit a multiprocessor, which bounds their registers.
+constexpr int kDropoutThreads = 768;
+constexpr int kProductThreads = 512;
+
+// Rows of a thread's patch in channels_last dropout. With odd extents, each costs one more Philox.
+constexpr int kTransposedRows = 32;
+
+// Gather gives rows of this many bytes or more to whole warps.
+constexpr int kWideRowBytes = 1024;
 
 // Data that one warp of compress or merge passes through shared memory.
 constexpr int kSliceBytes = 4096;

@@ -11,6 +11,20 @@ namespace torchmask::cuda {
 template <class T>
 constexpr int kPerVector = 16 / sizeof(T);
 
+// What is read once leaves the L2 cache first, and so leaves room for what is not.
+enum class Use { kAgain, kOnce };
+
+template <Use kUse, class T>
+__device__ T read(const T* p) {
+  return kUse == Use::kOnce ? __ldcs(p) : *p;
+}
+
+template <Use kUse, class T>
+__device__ void write(T* p, T value) {
+  if (kUse == Use::kOnce) return __stcs(p, value);
+  *p = value;
+}
+
 // Held as whole words. As an array of narrow elements it would be unpacked right after its load,
 // and the thread would wait for each load before it issued the next.
 template <class T, int N = kPerVector<T>>
@@ -56,32 +70,34 @@ struct Vec {
     return reinterpret_cast<uintptr_t>(p) % kAlignment == 0;
   }
 
+  template <Use kUse = Use::kAgain>
   __device__ static Vec load_aligned(const T* p) {
     Vec vec;
     if constexpr (kBytes >= 16) {
 #pragma unroll
       for (int w = 0; w < kWords; w += 4) {
-        const uint4 v = reinterpret_cast<const uint4*>(p)[w / 4];
+        const uint4 v = read<kUse>(reinterpret_cast<const uint4*>(p) + w / 4);
         vec.words[w] = v.x, vec.words[w + 1] = v.y, vec.words[w + 2] = v.z, vec.words[w + 3] = v.w;
       }
     } else if constexpr (kBytes == 8) {
-      vec.set_pair(0, *reinterpret_cast<const uint64_t*>(p));
+      vec.set_pair(0, read<kUse>(reinterpret_cast<const uint64_t*>(p)));
     } else {
-      vec.words[0] = *reinterpret_cast<const Narrow*>(p);
+      vec.words[0] = read<kUse>(reinterpret_cast<const Narrow*>(p));
     }
     return vec;
   }
 
+  template <Use kUse = Use::kAgain>
   __device__ void store_aligned(T* p) const {
     if constexpr (kBytes >= 16) {
 #pragma unroll
       for (int w = 0; w < kWords; w += 4) {
-        reinterpret_cast<uint4*>(p)[w / 4] = {words[w], words[w + 1], words[w + 2], words[w + 3]};
+        write<kUse>(reinterpret_cast<uint4*>(p) + w / 4, uint4{words[w], words[w + 1], words[w + 2], words[w + 3]});
       }
     } else if constexpr (kBytes == 8) {
-      *reinterpret_cast<uint64_t*>(p) = pair(0);
+      write<kUse>(reinterpret_cast<uint64_t*>(p), pair(0));
     } else {
-      *reinterpret_cast<Narrow*>(p) = words[0];
+      write<kUse, Narrow>(reinterpret_cast<Narrow*>(p), words[0]);
     }
   }
 
@@ -93,6 +109,26 @@ struct Vec {
   __device__ void set_pair(int w, uint64_t value) { words[w] = value, words[w + 1] = value >> 32; }
 };
 
+// The 16 bytes that start `shift` bytes into `low` and run on into `high`.
+template <class T>
+__device__ Vec<T> straddling(const Vec<T>& low, const Vec<T>& high, int shift) {
+  uint32_t words[8];
+#pragma unroll
+  for (int w = 0; w < 4; ++w) words[w] = low.words[w], words[w + 4] = high.words[w];
+#pragma unroll
+  for (int w = 0; w < 6; ++w) words[w] = shift & 8 ? words[w + 2] : words[w];
+#pragma unroll
+  for (int w = 0; w < 5; ++w) words[w] = shift & 4 ? words[w + 1] : words[w];
+  Vec<T> vec;
+#pragma unroll
+  for (int w = 0; w < 4; ++w) vec.words[w] = __funnelshift_r(words[w], words[w + 1], shift * 8);
+  return vec;
+}
+
+// Stands for the count of valid elements where a vector is known to be whole and aligned, in a flat
+// operand. Kernels that are short of instructions have a path for that, with no checks.
+struct Whole {};
+
 // A View whose layout is a Layout or, at no cost, Flat.
 template <class T, class Map = Flat>
 struct Operand {
@@ -100,10 +136,22 @@ struct Operand {
   Map map;
 
   explicit Operand(const View& view) : data(static_cast<T*>(view.data)), map(view.layout) {}
-  __host__ __device__ explicit Operand(const void* flat)
-      : data(static_cast<T*>(const_cast<void*>(flat))), map() {}
+  __host__ __device__ explicit Operand(const void* start, const Map& map = {})
+      : data(static_cast<T*>(const_cast<void*>(start))), map(map) {}
 
   __device__ T& operator[](int64_t i) const { return data[map.run(i).offset]; }
+
+  __host__ __device__ bool is_aligned() const { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
+
+  template <int N = kPerVector<T>>
+  __device__ Vec<T, N> load(int64_t i, Whole) const {
+    return Vec<T, N>::load_aligned(data + i);
+  }
+
+  template <int N>
+  __device__ void store(int64_t i, Whole, const Vec<T, N>& vec) const {
+    vec.store_aligned(data + i);
+  }
 
   // Elements [i, i + valid), and zeros after them.
   template <int N = kPerVector<T>>

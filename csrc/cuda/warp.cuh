@@ -22,6 +22,27 @@ __device__ inline int warp_inclusive_sum(int value) {
   return value;
 }
 
+// A bit for each element of the vectors that vector_start gives. Each lane reads a string of
+// adjacent bits, so it finds its place in the layout only once, and then the lanes exchange them.
+template <int kVectors, int N>
+class VectorFlags {
+ public:
+  template <class Source>
+  __device__ VectorFlags(const Layout& layout, int64_t numel, const Source& source) {
+    static_assert(kVectors * N <= 32 && kWarp % kVectors == 0);
+    const int64_t i = grid_thread() * (kVectors * N);
+    string_ = read_bits(layout, i, overlap(i, kVectors * N, numel), source);
+  }
+
+  // Those of the u-th vector, and anything above them. The whole warp must call this.
+  __device__ uint32_t operator[](int u) const {
+    return from_lane(string_, (u * kWarp + lane()) / kVectors) >> lane() % kVectors * N;
+  }
+
+ private:
+  uint32_t string_;
+};
+
 // The elements of type T that a warp moves at once: a tile, or an even part of one.
 template <class T>
 constexpr int kSlice = lesser<int>(kTile, tuning::kSliceBytes / sizeof(T));

@@ -34,6 +34,23 @@ class CudaGpu final : public Gpu {
 
   void wait() const override { c10::cuda::getCurrentCUDAStream().synchronize(); }
 
+  // Watching the mailbox answers sooner than the driver does, and lets later work run on.
+  void await_counts(const int64_t* mailbox, int64_t n,
+                    c10::function_ref<void()> post) const override {
+    constexpr int kLooksPerQuery = 1 << 16;  // A stream that has failed will never post.
+    c10::cuda::warn_or_error_on_sync();
+    try {
+      post();
+    } catch (...) {
+      cudaStreamSynchronize(c10::cuda::getCurrentCUDAStream());
+      throw;
+    }
+    for (int64_t k = 0, looks = 1; k < n; ++looks) {
+      k += __atomic_load_n(mailbox + k, __ATOMIC_ACQUIRE) >= 0;
+      if (looks % kLooksPerQuery == 0 && c10::cuda::getCurrentCUDAStream().query()) return;
+    }
+  }
+
   bool is_capturing() const override {
     return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
   }
@@ -47,7 +64,7 @@ class CudaGpu final : public Gpu {
         generator, at::cuda::detail::getDefaultCUDAGenerator());
     const std::lock_guard<std::mutex> lock(source->mutex_);
     const at::PhiloxCudaState state = source->philox_cuda_state(4);
-    const Philox random(state.seed_.val, state.offset_.val / 4, 0);
+    const Philox random = Philox::of(state.seed_.val, state.offset_.val / 4, 0);
     const uint64_t bits = uint64_t{random.word[0]} << 32 | random.word[1];
     return bits % UINT64_MAX + static_cast<uint64_t>(INT64_MIN);
   }

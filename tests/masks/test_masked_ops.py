@@ -10,7 +10,7 @@ from support import (
     LAYOUTS,
     ONE_OF_EACH_SIZE,
     assert_same,
-    assert_same_strides,
+    assert_same_strides, on_host,
     bits,
     check_derivatives,
     leaf,
@@ -25,8 +25,8 @@ import torchmask as tm
 def check_against_torch(x, mask, source, given_mask=None):
     """All three ops and their in-place forms, with `given_mask` standing for `mask`."""
     given = mask if given_mask is None else given_mask
-    host, host_mask = x.cpu().clone(), mask.cpu()
-    scattered = host.masked_scatter(host_mask, source.cpu())
+    host, host_mask = on_host(x), mask.cpu()
+    scattered = host.masked_scatter(host_mask, on_host(source))
     filled = host.masked_fill(host_mask, 3)
     for result, expected in [
         (tm.masked_select(x, given), host.masked_select(host_mask)),

@@ -24,11 +24,14 @@ def on_wait(action):
         torch.cuda.set_sync_debug_mode("default")
 
 
-def waits_in(call):
+def waits_in(call, capfd):
+    """torch warns through Python from its own functions, and on stderr from other operators."""
+    capfd.readouterr()
     with warnings.catch_warnings(record=True) as caught, on_wait("warn"):
         warnings.simplefilter("always")
         call()
-    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+    said = [capfd.readouterr().err, *(str(warning.message) for warning in caught)]
+    return "".join(said).count("called a synchronizing")
 
 
 def capture(call):
@@ -55,7 +58,7 @@ def test_cuda_agrees_with_the_cpu_and_backward_never_waits(name):
     assert_close((y, x.grad), expected, check_device=False, rtol=1e-4, atol=1e-4)
 
 
-def test_what_waits_and_how_often():
+def test_what_waits_and_how_often(capfd):
     x, mask, index = programs.inputs("cuda")
     values, packed = x[mask], tm.PackedMask(mask)
     rest, cpu_mask, cpu_index = x[~mask], mask.cpu(), index.cpu()
@@ -77,7 +80,7 @@ def test_what_waits_and_how_often():
         (lambda: tm.take(x, cpu_index, mode="clip"), 0),
         (lambda: tm.embedding(index, x, 0, 1.0, check=False), 0),
     ]:
-        assert waits_in(call) == waits
+        assert waits_in(call, capfd) == waits
 
 
 @pytest.mark.parametrize("name", programs.STATIC)

@@ -109,7 +109,7 @@ def generators_must_agree(device):
 
 
 def other_ops_are_right(device):
-    args = programs.inputs(device, 8)
+    args = programs.inputs(device, 8, torch.float64)
     sharded = [distribute_tensor(arg, line(device), [Shard(0)]) for arg in args]
     # These three mix plain tensors with DTensors, or write to a shard's view, in torch's own ops.
     for name in sorted(programs.ALL.keys() - {"dropout_mask", "in_place", "nonzero_tuple"}):

@@ -6,37 +6,35 @@ namespace {
 
 constexpr int kGroups = 4;  // Of eight tokens; a fragment of w serves them all.
 constexpr int kTokens = kGroups * 8;
+constexpr int kBlockThreads = 256, kBlockWarps = kBlockThreads / kWarp;
 
 // A block takes kTokens tokens, and its warps share out the features.
 template <class Op>
-__global__ __launch_bounds__(kThreads) void output_kernel(const Op op) {
+__global__ __launch_bounds__(kBlockThreads, Op::kRankTiles == 1 ? tuning::kProductThreads / kBlockThreads : 1) void output_kernel(const Op op) {
   using W = typename Op::WType;
   const int64_t first = int64_t{blockIdx.x} * kTokens;
   const KeepRule rule = op.rule.load();
   float sums[Op::kRankTiles][kGroups][4] = {};
 
-  for (int64_t step = warp() * 4 * kRun; step < op.features; step += kWarps * 4 * kRun) {
+  for (int64_t step = warp() * 4 * kRun; step < op.features; step += kBlockWarps * 4 * kRun) {
     const int64_t f = step + quad() * kRun;
-    decltype(op.load_x(0, 0)) runs[kGroups];
-#pragma unroll
-    for (int g = 0; g < kGroups; ++g) runs[g] = op.load_x(first + g * 8 + group(), f);
-    auto top = op.load_w(group(), f), bottom = op.load_w(group() + 8, f);
-    uint32_t keep[kGroups];
-#pragma unroll
-    for (int g = 0; g < kGroups; ++g) keep[g] = op.keep_bits(rule, first + g * 8 + group(), f);
+    RunOf<typename Op::XType> runs[kGroups];
+    RunOf<W> w[2];
+    op.x.template load<8>(first + group(), f, runs);
+    op.w.template load<8>(group(), f, w);
+    const PatchFlags<4 * kRun> keep(rule, op.features, first, step);
     float x[kGroups][kRun];
 #pragma unroll
-    for (int g = 0; g < kGroups; ++g) op.drop(keep[g], runs[g], x[g]);
+    for (int g = 0; g < kGroups; ++g) op.drop(keep.at(g * 8 + group(), quad()), runs[g], x[g]);
 
 #pragma unroll
     for (int tile = 0; tile < Op::kRankTiles; ++tile) {
       const int r = tile * kRankTile;
       if (!op.has_rank(r)) break;
-      if (tile > 0) top = op.load_w(r + group(), f), bottom = op.load_w(r + group() + 8, f);
+      if (tile > 0) op.w.template load<8>(r + group(), f, w);
 #pragma unroll
       for (int e = 0; e < kRun; e += 2) {
-        const float a[4] = {W::widen(top.get(e)), W::widen(bottom.get(e)), W::widen(top.get(e + 1)),
-                            W::widen(bottom.get(e + 1))};
+        const float a[4] = {W::widen(w[0].get(e)), W::widen(w[1].get(e)), W::widen(w[0].get(e + 1)), W::widen(w[1].get(e + 1))};
 #pragma unroll
         for (int g = 0; g < kGroups; ++g) {
           mma<Op::kWideW, Op::kWideX>(sums[tile][g], a, {x[g][e], x[g][e + 1]});
@@ -45,7 +43,7 @@ __global__ __launch_bounds__(kThreads) void output_kernel(const Op op) {
     }
   }
 
-  __shared__ float partial[kWarps][kTokens][kRankTile + 4];
+  __shared__ float partial[kBlockWarps][kTokens][kRankTile + 4];
 #pragma unroll
   for (int tile = 0; tile < Op::kRankTiles; ++tile) {
     if (!op.has_rank(tile * kRankTile)) break;
@@ -57,14 +55,14 @@ __global__ __launch_bounds__(kThreads) void output_kernel(const Op op) {
       }
     }
     __syncthreads();  // Each output sums every warp's part.
-    for (int k = threadIdx.x; k < kTokens * kRankTile; k += kThreads) {
+    for (int k = threadIdx.x; k < kTokens * kRankTile; k += kBlockThreads) {
       const int token = k / kRankTile, r = tile * kRankTile + k % kRankTile;
       if (first + token >= op.tokens || r >= op.rank) continue;
       float sum[1] = {};
-      for (int part = 0; part < kWarps; ++part) sum[0] += partial[part][token][k % kRankTile];
+      for (int part = 0; part < kBlockWarps; ++part) sum[0] += partial[part][token][k % kRankTile];
       sum[0] *= op.scale;
-      if (op.bias) sum[0] += W::widen(static_cast<const BitsOf<W>*>(op.bias)[r]);
-      static_cast<BitsOf<W>*>(op.y)[(first + token) * op.rank + r] = narrow<W>(sum).get(0);
+      if (op.bias) sum[0] += W::widen(op.bias[r]);
+      op.y[(first + token) * op.rank + r] = narrow<W>(sum).get(0);
     }
     __syncthreads();  // The next tile overwrites the parts.
   }
@@ -77,7 +75,7 @@ void run(const job::DropoutProduct& job, const Queue& queue) {
   if (job.result == job::DropoutProduct::kX) return compute_x(job, queue);
   if (job.result == job::DropoutProduct::kW) return compute_w(job, queue);
   with_product(job, [&](auto op) {
-    launch(queue, output_kernel<decltype(op)>, ceil_div(job.tokens, kTokens), op);
+    launch<kBlockThreads>(queue, output_kernel<decltype(op)>, ceil_div(job.tokens, kTokens), op);
   });
 }
 

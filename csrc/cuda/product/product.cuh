@@ -1,5 +1,5 @@
 // What the three kernels of job::DropoutProduct share. In each, a lane holds eight adjacent
-// features of a token: one wide access and one Philox call. The order of a sum's terms is free, so
+// features of a token, a run, which is one wide access. The order of a sum's terms is free, so
 // those eight go to the tensor cores as they lie, with the other operand arranged to match.
 #pragma once
 
@@ -11,49 +11,102 @@ namespace torchmask::cuda {
 constexpr int kRun = KeepRule::kBlock;
 constexpr int kRankTile = 16;
 
+template <class Type>
+using RunOf = Vec<BitsOf<Type>, kRun>;
+
+// The runs of a row-major matrix. Outside it, loads give zeros and stores do nothing.
+template <class Type>
+struct Matrix {
+  Operand<BitsOf<Type>> elements;
+  int64_t rows, columns;
+  bool aligned;  // So a run is whole or absent.
+
+  Matrix(void* data, int64_t rows, int64_t columns)
+      : elements(data),
+        rows(rows),
+        columns(columns),
+        aligned(elements.is_aligned() && columns % kRun == 0) {}
+
+  // At `column`, from K rows that lie kStep apart.
+  template <int kStep, int K>
+  __device__ void load(int64_t row, int64_t column, RunOf<Type> (&runs)[K]) const {
+    const int64_t i = row * columns + column;
+    const int height = column < columns ? overlap(row, K * kStep, rows) : 0;
+#pragma unroll
+    for (int k = 0; k < K; ++k) runs[k] = {};
+    const auto load_each = [&](auto valid) {
+#pragma unroll
+      for (int k = 0; k < K; ++k) {
+        if (k * kStep < height) runs[k] = elements.template load<kRun>(i + k * kStep * columns, valid);
+      }
+    };
+    aligned ? load_each(Whole{}) : load_each(overlap(column, kRun, columns));
+  }
+
+  __device__ void store(int64_t row, int64_t column, const RunOf<Type>& run) const {
+    if (row >= rows || column >= columns) return;
+    const int64_t i = row * columns + column;
+    aligned ? elements.store(i, Whole{}, run)
+            : elements.store(i, overlap(column, kRun, columns), run);
+  }
+};
+
+// The keep bits of a warp's patch of x, which is kWidth wide and has 1,024 elements. Each lane makes
+// 32 adjacent ones, so a row that starts within a Philox block costs five calls for four.
+template <int kWidth>
+class PatchFlags {
+ public:
+  __device__ PatchFlags(const KeepRule& rule, int64_t features, int64_t top, int64_t left)
+      : string_(rule.bits((top + lane() / kLanes) * features + left + lane() % kLanes * 32, 32)) {}
+
+  // The run's bits, and anything above them. The whole warp must call this.
+  __device__ uint32_t at(int row, int run) const {
+    return from_lane(string_, row * kLanes + run / 4) >> run % 4 * kRun;
+  }
+
+ private:
+  static constexpr int kLanes = kWidth / 32;
+  uint32_t string_;
+};
+
 // X is the type of x, and W that of w and y.
 template <class X, class W, int kRankTilesOf>
-struct Product : job::DropoutProduct {
+struct Product {
   using XType = X;
   using WType = W;
   static constexpr int kRankTiles = kRankTilesOf;
   static constexpr bool kWideW = std::is_same_v<W, Float>;
   static constexpr bool kWideX = kWideW && std::is_same_v<X, Float>;
 
+  int64_t tokens, features;
+  int rank;
+  Matrix<X> x;
+  Matrix<W> w;
+  BitsOf<W>*y, *bias;
+  SeededRule rule;
+  float scale;
+
+  explicit Product(const job::DropoutProduct& job)
+      : tokens(job.tokens),
+        features(job.features),
+        rank(job.rank),
+        x(job.x, tokens, features),
+        w(job.w, rank, features),
+        y(Operand<BitsOf<W>>(job.y).data),
+        bias(Operand<BitsOf<W>>(job.bias).data),
+        rule(job.rule),
+        scale(job.scale) {}
+
   __device__ bool has_rank(int r) const { return r == 0 || r < rank; }
 
-  // Outside the matrices, loads give zeros.
-  __device__ int valid(int64_t row, int64_t rows, int64_t f) const {
-    return row < rows ? overlap(f, kRun, features) : 0;
-  }
-
-  __device__ Vec<BitsOf<X>, kRun> load_x(int64_t t, int64_t f) const {
-    return Operand<BitsOf<X>>(x).template load<kRun>(t * features + f, valid(t, tokens, f));
-  }
-
-  __device__ Vec<BitsOf<W>, kRun> load_w(int r, int64_t f) const {
-    return Operand<BitsOf<W>>(w).template load<kRun>(r * features + f, valid(r, rank, f));
-  }
-
-  __device__ BitsOf<W> load_y(int64_t t, int r) const {
-    return t < tokens && r < rank ? static_cast<const BitsOf<W>*>(y)[t * rank + r] : 0;
-  }
-
-  __device__ uint32_t keep_bits(const KeepRule& loaded, int64_t t, int64_t f) const {
-    uint32_t bits = 0;
-    int done = 0;
-#pragma unroll 1
-    do {  // Twice only where rows do not start on a Philox block.
-      const BitString found = loaded.bits_from(t * features + f + done);
-      bits |= found.bits << done;
-      done += found.length;
-    } while (done < kRun);
-    return bits;
+  // Of token `first + t`. Outside y it gives zero.
+  __device__ BitsOf<W> load_y(int64_t first, int t, int r) const {
+    return t < overlap(first, kWarp, tokens) && r < rank ? (y + first * rank)[t * rank + r] : 0;
   }
 
   // x, cast to the weight's type and dropped: by a product with zero, so that a NaN stays one. The
   // scale is left for the end, which keeps 16-bit values exact in TF32.
-  __device__ static void drop(uint32_t keep, const Vec<BitsOf<X>, kRun>& run,
+  __device__ static void drop(uint32_t keep, const RunOf<X>& run,
                               float (&values)[kRun]) {
 #pragma unroll
     for (int e = 0; e < kRun; ++e) values[e] = X::widen(run.get(e));
@@ -75,8 +128,8 @@ void with_product(const job::DropoutProduct& job, const Body& body) {
     using X = decltype(x);
     using W = decltype(w);
     if constexpr (!std::is_same_v<X, Double>) {
-      if (job.rank <= kRankTile) return body(Product<X, W, 1>{job});
-      body(Product<X, W, job::DropoutProduct::kMaxRank / kRankTile>{job});
+      if (job.rank <= kRankTile) return body(Product<X, W, 1>(job));
+      body(Product<X, W, job::DropoutProduct::kMaxRank / kRankTile>(job));
     }
   });
 }

@@ -6,9 +6,9 @@ namespace {
 
 // Each span of tokens leaves its own sums, [spans, rank, features], so their order is fixed.
 template <class Op>
-__global__ __launch_bounds__(Bands::kBlockThreads) void weight_parts_kernel(const Op op,
+__global__ __launch_bounds__(Bands::kBlockThreads, Op::kRankTiles == 1 ? tuning::kProductThreads / Bands::kBlockThreads : 1) void weight_parts_kernel(const Op op,
                                                                             const Bands grid,
-                                                                            float* parts) {
+                                                                            const Matrix<Float> parts) {
   using W = typename Op::WType;
   constexpr int kGroups = Bands::kStep / 8;
   const auto [span, band] = grid.bands.divide(grid_warp());
@@ -19,29 +19,24 @@ __global__ __launch_bounds__(Bands::kBlockThreads) void weight_parts_kernel(cons
   float sums[Op::kRankTiles][kRun][4] = {};
 
   for (int64_t step = span * grid.span; step < end; step += Bands::kStep) {
-    const auto token = [&](int g, int half) { return step + g * 8 + half * 4 + quad(); };
-    decltype(op.load_x(0, 0)) runs[kGroups][2];
+    RunOf<typename Op::XType> runs[kGroups * 2];
+    op.x.template load<4>(step + quad(), f, runs);
     BitsOf<W> y[kGroups][Op::kRankTiles][4];
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
-      runs[g][0] = op.load_x(token(g, 0), f);
-      runs[g][1] = op.load_x(token(g, 1), f);
 #pragma unroll
       for (int k = 0; k < Op::kRankTiles * 4; ++k) {
-        y[g][k / 4][k % 4] =
-            op.load_y(token(g, k / 2 % 2), k / 4 * kRankTile + k % 2 * 8 + group());
+        y[g][k / 4][k % 4] = op.load_y(step, g * 8 + k / 2 % 2 * 4 + quad(),
+                                       k / 4 * kRankTile + k % 2 * 8 + group());
       }
     }
-    uint32_t keep[kGroups][2];
-#pragma unroll
-    for (int k = 0; k < kGroups * 2; ++k)
-      keep[k / 2][k % 2] = op.keep_bits(rule, token(k / 2, k % 2), f);
+    const PatchFlags<Bands::kWidth> keep(rule, op.features, step, band * Bands::kWidth);
 
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
       float x[2][kRun];
-      op.drop(keep[g][0], runs[g][0], x[0]);
-      op.drop(keep[g][1], runs[g][1], x[1]);
+      op.drop(keep.at(g * 8 + quad(), group()), runs[g * 2], x[0]);
+      op.drop(keep.at(g * 8 + 4 + quad(), group()), runs[g * 2 + 1], x[1]);
 #pragma unroll
       for (int tile = 0; tile < Op::kRankTiles; ++tile) {
         if (!op.has_rank(tile * kRankTile)) break;
@@ -63,8 +58,7 @@ __global__ __launch_bounds__(Bands::kBlockThreads) void weight_parts_kernel(cons
     float run[kRun];
 #pragma unroll
     for (int e = 0; e < kRun; ++e) run[e] = sums[tile][e][c];
-    Operand<uint32_t>(parts).store((span * op.rank + r) * op.features + column,
-                                   op.valid(r, op.rank, column), narrow<Float>(run));
+    if (r < op.rank) parts.store(span * op.rank + r, column, narrow<Float>(run));
   }
 }
 
@@ -88,7 +82,7 @@ void compute_w(const job::DropoutProduct& job, const Queue& queue) {
     const Bands grid(job, weight_parts_kernel<Op>, 1, queue);
     const int64_t numel = job.rank * job.features;
     float* parts = queue.scratch<float>(grid.spans * numel);
-    launch<Bands::kBlockThreads>(queue, weight_parts_kernel<Op>, grid.blocks(), op, grid, parts);
+    launch<Bands::kBlockThreads>(queue, weight_parts_kernel<Op>, grid.blocks(), op, grid, Matrix<Float>(parts, grid.spans * job.rank, job.features));
     launch(queue, sum_parts_kernel<typename Op::WType>, ceil_div(numel, kThreads), parts,
            grid.spans, numel, job.scale, job.w);
   });

@@ -33,11 +33,11 @@ void check_enough(int64_t count, int64_t rows, int64_t inner) {
 }
 
 void enforce_counts(const Backend& backend, TensorList values, const Tensor& packed, int64_t dim,
-                    at::IntArrayRef mask_shape, CountRule rule, bool check) {
+                    at::IntArrayRef mask_shape, CountRule rule, bool check, c10::function_ref<void()> meanwhile) {
   const int64_t masks = values.size(), numel = c10::multiply_integers(mask_shape);
   const int64_t inner = Axis(values[0].sizes(), dim, 1).inner;
-  if (rule == kAnyCount || rule == kKnownEnough) return;
-  if (rule == kEnough && (values[0].size(dim) >= numel || inner == 0)) return;
+  if (rule == kAnyCount || rule == kKnownEnough) return meanwhile();
+  if (rule == kEnough && (values[0].size(dim) >= numel || inner == 0)) return meanwhile();
   int64_t given = 0;
   for (const Tensor& tensor : values) given += tensor.size(dim);
   // Once every count is exact, the values alone tell whether the masks cover the result.
@@ -50,11 +50,11 @@ void enforce_counts(const Backend& backend, TensorList values, const Tensor& pac
                                  covered ? size : -1};
       backend.gpu()->run(job::AnyGpuJob(&job));
     }
-    return;
+    return meanwhile();
   }
 
   const auto counts = backend.read_counts(&packed_view(packed, numel).count(),
-                                          PackedMask::buffer_size(numel), masks);
+                                          PackedMask::buffer_size(numel), masks, meanwhile);
   if (rule == kEnough) return check_enough(counts[0], given, inner);
   for (int64_t k = 0; k < masks; ++k) {
     TORCH_CHECK(counts[k] == values[k].size(dim), "unmask: masks[", k, "] wins ", counts[k],

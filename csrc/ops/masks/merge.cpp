@@ -64,8 +64,11 @@ Tensor merge_kernel(TensorList values, const Tensor& packed, const OptionalTenso
       allocate(replace_dims(values[0].sym_sizes(), dim, 1, mask_shape), values[0].options());
   if (output.is_meta()) return output;
   const Backend backend(output.device());
-  enforce_counts(backend, values, packed, dim, concrete(mask_shape), CountRule(rule), check);
-  run_merge(backend, values, packed, base.value_or(Tensor()), fill, dim, mask_shape.size(), output);
+  // A merge stays in bounds whatever the counts, and on an error nobody sees its output.
+  enforce_counts(backend, values, packed, dim, concrete(mask_shape), CountRule(rule), check, [&] {
+    run_merge(backend, values, packed, base.value_or(Tensor()), fill, dim, mask_shape.size(),
+              output);
+  });
   return output;
 }
 

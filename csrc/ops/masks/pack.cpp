@@ -1,6 +1,4 @@
 // Making packed masks, and reading counts from them.
-#include <ATen/ops/zeros.h>
-
 #include "../support/autograd.h"
 #include "../take/primitives.h"
 #include "primitives.h"
@@ -47,8 +45,8 @@ Tensor pack_kernel(const Tensor& mask, OptionalShape packed_shape, Shape shape) 
   // This type has no zero: its all-zero bits are 2^-127.
   const Tensor source =
       mask.scalar_type() == at::kFloat8_e8m0fnu ? mask.new_ones({}, at::kBool) : mask;
-  const job::Pack job{mask_view(source, packed_shape, concrete(shape)),
-                      packed_view(packed, product(shape).expect_int()), nullptr};
+  const MaskView view = mask_view(source, packed_shape, concrete(shape));
+  const job::Pack job{&view, 1, packed_view(packed, product(shape).expect_int())};
   Backend(packed.device()).run(&job);
   return packed;
 }
@@ -56,17 +54,14 @@ Tensor pack_kernel(const Tensor& mask, OptionalShape packed_shape, Shape shape) 
 Tensor claim_kernel(TensorList masks, Shape shape) {
   Tensor packed = allocate_packed(masks.size(), shape, masks[0]);
   if (packed.is_meta()) return packed;
-  const int64_t numel = product(shape).expect_int();
-  const Backend backend(packed.device());
-  const Tensor claimed =
-      at::zeros(packed_view(packed, numel).tiles() * PackedMask::kWordsPerTile, packed.options());
-  for (size_t k = 0; k < masks.size(); ++k) {
-    const job::Pack job{
-        mask_view(masks[k], is_packed(masks[k]) ? OptionalShape(shape) : std::nullopt,
-                  concrete(shape)),
-        packed_view(packed, numel, k), static_cast<uint64_t*>(claimed.data_ptr())};
-    backend.run(&job);
+  std::vector<MaskView> views;
+  for (const Tensor& mask : masks) {
+    const OptionalShape packed_shape = is_packed(mask) ? OptionalShape(shape) : std::nullopt;
+    views.push_back(mask_view(mask, packed_shape, concrete(shape)));
   }
+  const job::Pack job{views.data(), static_cast<int64_t>(views.size()),
+                      packed_view(packed, product(shape).expect_int())};
+  Backend(packed.device()).run(&job);
   return packed;
 }
 

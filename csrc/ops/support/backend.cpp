@@ -49,7 +49,7 @@ void Backend::wait() const {
 }
 
 c10::SmallVector<int64_t, 8> Backend::read_counts(const int64_t* counts, int64_t stride,
-                                                  int64_t n) const {
+                                                  int64_t n, c10::function_ref<void()> meanwhile) const {
   at::Tensor posted;
   if (gpu_) {
     TORCH_CHECK(!gpu_->is_capturing(),
@@ -57,10 +57,15 @@ c10::SmallVector<int64_t, 8> Backend::read_counts(const int64_t* counts, int64_t
                 "graph; pass size=");
     posted = mailbox(n);
     const job::PostCounts post{counts, stride, n, posted.data_ptr<int64_t>()};
-    gpu_->run(job::AnyGpuJob(&post));
-    wait();
+    std::fill_n(post.host, n, -1);
+    gpu_->await_counts(post.host, n, [&] {
+      gpu_->run(job::AnyGpuJob(&post));
+      meanwhile();
+    });
     counts = post.host;
     stride = 1;
+  } else {
+    meanwhile();
   }
   c10::SmallVector<int64_t, 8> values(n);
   for (int64_t i = 0; i < n; ++i) values[i] = counts[i * stride];

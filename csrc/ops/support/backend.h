@@ -25,8 +25,10 @@ class Backend {
   at::Tensor mailbox(int64_t n) const;
   void wait() const;
 
-  // Waits for n counts that lie `stride` apart on the device.
-  c10::SmallVector<int64_t, 8> read_counts(const int64_t* counts, int64_t stride, int64_t n) const;
+  // Waits for n counts that lie `stride` apart on the device. The jobs of `meanwhile` keep a GPU
+  // busy while the counts travel.
+  c10::SmallVector<int64_t, 8> read_counts(const int64_t* counts, int64_t stride, int64_t n,
+                                           c10::function_ref<void()> meanwhile = [] {}) const;
 
  private:
   c10::DeviceGuard guard_;

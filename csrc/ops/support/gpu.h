@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
+#include <c10/util/FunctionRef.h>
 
 #include "../../core/jobs.h"
 
@@ -13,6 +14,10 @@ class Gpu {
   virtual void run(job::AnyJob job) const = 0;
   virtual void run(job::AnyGpuJob job) const = 0;
   virtual void wait() const = 0;
+  // Calls `post`, which enqueues work that writes a count over each of the n negative numbers in
+  // `mailbox`. Returns or throws only once the GPU is done with that, but maybe not with the stream.
+  virtual void await_counts(const int64_t* mailbox, int64_t n,
+                            c10::function_ref<void()> post) const = 0;
   virtual bool is_capturing() const = 0;
   virtual bool has_tf32() const = 0;
   // The number that a one-element randint over all of int64 would draw, without its launch.
