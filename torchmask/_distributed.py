@@ -50,10 +50,10 @@ def _on_replicas(name: str, args: tuple[Any, ...]) -> Tensor:
 def _dropout(
     input: Tensor,
     p: float,
-    shared_dims: tuple[int, ...],
-    alpha: bool,
-    seed: Tensor | None,
-    generator: Generator | None,
+    shared_dims: tuple[int, ...] = (),
+    alpha: bool = False,
+    seed: Tensor | None = None,
+    generator: Generator | None = None,
 ) -> Tensor:
     if isinstance(seed, DTensor):
         seed = seed.full_tensor()
@@ -95,7 +95,7 @@ def _dropout_add(
     if bias is not None:
         dtype = torch.promote_types(dtype, torch.result_type(input, bias))
     input = input.to(torch.promote_types(dtype, torch.float32))
-    dropped = _dropout(input if bias is None else input + bias, p, (), False, seed, generator)
+    dropped = _dropout(input if bias is None else input + bias, p, seed=seed, generator=generator)
     return (residual + dropped).to(dtype)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Generator, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchmask._native import call, check_tensor
 
@@ -186,9 +187,12 @@ def _drop(
             )
         shared_dims = tuple(range(leading, input.dim()))
     seed = _given(function, input, seed, generator)
-    arguments = (input, p, shared_dims, "alpha" in function, seed, generator)
+    alpha = "alpha" in function
+    arguments = (input, p, shared_dims, alpha, seed, generator)
     if not inplace:
-        return call("dropout", *arguments)
+        # Each argument takes a twentieth of a small call to pass, unless it is left to its default.
+        plain = shared_dims == () and not alpha and seed is None and generator is None
+        return call("dropout", input, p) if plain else call("dropout", *arguments)
     call("dropout_", *arguments)
     return input
 
@@ -211,7 +215,7 @@ def _is_idle(input: Tensor, p: float, training: bool) -> bool:
     if not training or p == 0:
         return True
     # A tracer cannot ask whether a size that depends on data is 0.
-    return not torch.compiler.is_compiling() and type(numel := input.numel()) is int and numel == 0
+    return not is_dynamo_compiling() and type(numel := input.numel()) is int and numel == 0
 
 
 def _given(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchmask import _batching
 from torchmask._build import architectures, cache, recipe
@@ -55,19 +56,32 @@ def _gpu_address() -> int:
 
 
 def call(name: str, *args: Any) -> Tensor:
-    load_ops()
-    for arg in args:
-        if type(arg) not in _ORDINARY and holds_dtensor(arg):
-            from torchmask import _distributed
+    if not is_dynamo_compiling() and _ORDINARY.issuperset(map(type, args)):
+        operator = _bare_operator(name)
+    elif any(type(arg) not in _ORDINARY and holds_dtensor(arg) for arg in args):
+        load_ops()
+        from torchmask import _distributed
 
-            return _distributed.call(name, args)
-    operator = getattr(torch.ops.torchmask, name).default
+        return _distributed.call(name, args)
+    else:
+        operator = _operator(name)
     try:
         result: Tensor = operator(*args)
     except RuntimeError:
-        _check_types(operator._schema, args)
+        _check_types(_operator(name)._schema, args)
         raise
     return result
+
+
+def _operator(name: str) -> Any:
+    load_ops()
+    return getattr(torch.ops.torchmask, name).default
+
+
+@functools.cache
+def _bare_operator(name: str) -> Any:
+    """Without its Python wrapper, which takes a tenth of a small call. Dynamo cannot trace this."""
+    return _operator(name).op
 
 
 def holds_dtensor(arg: object) -> bool:

@@ -88,7 +88,7 @@ class Divider {
     return {quotient, n - quotient * divisor_};
   }
 
- #ifdef __CUDACC__
+#ifdef __CUDACC__
   // A third of the instructions, where n and the divisor are below 2^31.
   __device__ Result divide_narrow(uint32_t n) const {
     const uint32_t quotient = (__umulhi(n, (magic_ >> 32) + 1) + n) >> shift_;

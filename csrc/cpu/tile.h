@@ -88,8 +88,9 @@ struct TileBits {
   void read(const uint64_t* stored, int64_t origin, const Layout& layout, int64_t first, int n) {
     const StoredBits bits{stored};
     for (int i = 0; i < n; i += 32) {
-      const uint64_t half = read_bits(layout, first + i, lesser(32, n - i),
-                                      [&](int64_t at, int count) { return bits(origin + at, count); });
+      const uint64_t half =
+          read_bits(layout, first + i, lesser(32, n - i),
+                    [&](int64_t at, int count) { return bits(origin + at, count); });
       words[i / 64] |= half << (i % 64);
     }
   }

@@ -5,7 +5,8 @@ namespace torchmask::cuda {
 namespace {
 
 template <int kVectors, int N>
-__device__ VectorFlags<kVectors, N> keep_flags(const job::Draws& draws, const KeepRule& rule, int64_t numel) {
+__device__ VectorFlags<kVectors, N> keep_flags(const job::Draws& draws, const KeepRule& rule,
+                                               int64_t numel) {
   return {draws.positions, numel,
           [&](int64_t at, int n) { return rule.bits(draws.first + at, n); }};
 }
@@ -106,7 +107,8 @@ struct Transposed {
 
 // Each thread takes a patch of N columns, with a string of the stream for each, and walks down it.
 template <class Type, int N>
-__global__ __launch_bounds__(kThreads, tuning::kDropoutThreads / kThreads) void transposed_dropout_kernel(
+__global__
+__launch_bounds__(kThreads, tuning::kDropoutThreads / kThreads) void transposed_dropout_kernel(
     const __grid_constant__ Dropout<Type, Type, Flat> op, const __grid_constant__ job::Draws draws,
     const Transposed shape) {
   constexpr int kRows = tuning::kTransposedRows, kBatch = tuning::kTransposedVectors;
@@ -141,7 +143,8 @@ __global__ __launch_bounds__(kThreads, tuning::kDropoutThreads / kThreads) void 
 #pragma unroll
     for (int u = 0; u < kBatch; ++u) {
       if (u >= rows) break;
-      op.finish(i + u * shape.inner, Whole{}, loaded[u], [&](int e) { return columns[e] >> u & 1; });
+      op.finish(i + u * shape.inner, Whole{}, loaded[u],
+                [&](int e) { return columns[e] >> u & 1; });
     }
 #pragma unroll
     for (int e = 0; e < N; ++e) columns[e] >>= kBatch;
@@ -173,8 +176,8 @@ bool try_transposed(const job::Dropout& job, const Queue& queue) {
   return false;
 }
 
-__global__ __launch_bounds__(kThreads) void keep_mask_kernel(
-    const __grid_constant__ job::KeepMask job) {
+__global__ __launch_bounds__(kThreads) void keep_mask_kernel(const
+                                                             __grid_constant__ job::KeepMask job) {
   constexpr int N = kPerVector<uint8_t>;
   const uint32_t keep = keep_flags<1, N>(job.draws, job.draws.rule.load(), job.numel)[0];
   Vec<uint8_t> bytes;

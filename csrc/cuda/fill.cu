@@ -58,7 +58,7 @@ __global__ __launch_bounds__(kThreads) void fill_kernel(const __grid_constant__ 
 #pragma unroll
   for (int u = 0; u < kVectors; ++u) {
     valid[u] = overlap(vector_start<kVectors, N>(u), N, op.numel);
- bits[u] = (bits[u] ^ op.flip) & low_bits(N);
+    bits[u] = (bits[u] ^ op.flip) & low_bits(N);
     if (bits[u] == 0 && op.input.data == op.output.data) valid[u] = 0;
     vectors[u] = op.input.load(vector_start<kVectors, N>(u), bits[u] == low_bits(N) ? 0 : valid[u]);
   }

@@ -44,11 +44,14 @@ __global__ __launch_bounds__(kThreads) void gather_kernel(
                       : op.background.data ? &op.background[i]
                                            : nullptr;
     values[u] = Vec<T, 1>::all(element_of<T>(op.constant));
-    if (changes[u] && source) values[u] = Vec<T, 1>::template load_aligned<Use(tuning::kGatherOnce)>(source);
+    if (changes[u] && source)
+      values[u] = Vec<T, 1>::template load_aligned<Use(tuning::kGatherOnce)>(source);
   }
 #pragma unroll
   for (int u = 0; u < kBatch; ++u) {
-    if (changes[u]) values[u].template store_aligned<Use(tuning::kGatherStream)>(op.output.data + vector_start<kBatch, 1>(u));
+    if (changes[u])
+      values[u].template store_aligned<Use(tuning::kGatherStream)>(op.output.data +
+                                                                   vector_start<kBatch, 1>(u));
   }
 }
 
@@ -103,14 +106,17 @@ __global__ __launch_bounds__(kThreads) void wide_rows_kernel(const __grid_consta
 #pragma unroll
   for (int u = 0; u < kVectors; ++u) {
     const int64_t i = first + u * kWarp * 16;
-    if (i < tail) (shift ? straddling(low[u], high[u], shift) : low[u]).store_aligned<Use(tuning::kGatherStream)>(to + i);
+    if (i < tail)
+      (shift ? straddling(low[u], high[u], shift) : low[u])
+          .store_aligned<Use(tuning::kGatherStream)>(to + i);
   }
 }
 
 // For picking many single elements from each of many short rows. L1 serves scattered reads a line
 // at a time, and shared memory all at once, so a block copies its row there first.
 template <class T, class Index>
-__global__ __launch_bounds__(kStageThreads) void staged_gather_kernel(const Gather<T, Index, Flat> op) {
+__global__ __launch_bounds__(kStageThreads) void staged_gather_kernel(
+    const Gather<T, Index, Flat> op) {
   constexpr int N = kPerVector<T>, kBatch = tuning::kGatherVectors;
   __shared__ uint4 stage[kStageBytes / 16];
   T* row = reinterpret_cast<T*>(stage);
@@ -134,7 +140,8 @@ __global__ __launch_bounds__(kStageThreads) void staged_gather_kernel(const Gath
   for (int64_t first = threadIdx.x; first < count; first += kBatch * kStageThreads) {
     Index picks[kBatch];
 #pragma unroll
-    for (int u = 0; u < kBatch; ++u) picks[u] = op.index(lesser(first + u * kStageThreads, count - 1));
+    for (int u = 0; u < kBatch; ++u)
+      picks[u] = op.index(lesser(first + u * kStageThreads, count - 1));
 #pragma unroll
     for (int u = 0; u < kBatch; ++u) {
       const int64_t j = first + u * kStageThreads, k = op.indices.resolve(picks[u]);
@@ -146,7 +153,8 @@ __global__ __launch_bounds__(kStageThreads) void staged_gather_kernel(const Gath
 template <class T, class Index, class Map>
 void launch_gather(const job::Gather& job, const Queue& queue) {
   const int64_t count = job.indices.count, axis = job.indices.axis.value();
-  const Gather<T, Index, Map> op{job.outer, job.outer * count * job.inner,
+  const Gather<T, Index, Map> op{job.outer,
+                                 job.outer * count * job.inner,
                                  Divider(job.inner),
                                  Divider(count),
                                  job.indices,

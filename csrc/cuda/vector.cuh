@@ -92,7 +92,8 @@ struct Vec {
     if constexpr (kBytes >= 16) {
 #pragma unroll
       for (int w = 0; w < kWords; w += 4) {
-        write<kUse>(reinterpret_cast<uint4*>(p) + w / 4, uint4{words[w], words[w + 1], words[w + 2], words[w + 3]});
+        write<kUse>(reinterpret_cast<uint4*>(p) + w / 4,
+                    uint4{words[w], words[w + 1], words[w + 2], words[w + 3]});
       }
     } else if constexpr (kBytes == 8) {
       write<kUse>(reinterpret_cast<uint64_t*>(p), pair(0));
@@ -141,7 +142,9 @@ struct Operand {
 
   __device__ T& operator[](int64_t i) const { return data[map.run(i).offset]; }
 
-  __host__ __device__ bool is_aligned() const { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
+  __host__ __device__ bool is_aligned() const {
+    return reinterpret_cast<uintptr_t>(data) % 16 == 0;
+  }
 
   template <int N = kPerVector<T>>
   __device__ Vec<T, N> load(int64_t i, Whole) const {

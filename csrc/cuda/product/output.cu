@@ -10,7 +10,9 @@ constexpr int kBlockThreads = 256, kBlockWarps = kBlockThreads / kWarp;
 
 // A block takes kTokens tokens, and its warps share out the features.
 template <class Op>
-__global__ __launch_bounds__(kBlockThreads, Op::kRankTiles == 1 ? tuning::kProductThreads / kBlockThreads : 1) void output_kernel(const Op op) {
+__global__ __launch_bounds__(kBlockThreads, Op::kRankTiles == 1
+                                                ? tuning::kProductThreads / kBlockThreads
+                                                : 1) void output_kernel(const Op op) {
   using W = typename Op::WType;
   const int64_t first = int64_t{blockIdx.x} * kTokens;
   const KeepRule rule = op.rule.load();
@@ -34,7 +36,8 @@ __global__ __launch_bounds__(kBlockThreads, Op::kRankTiles == 1 ? tuning::kProdu
       if (tile > 0) op.w.template load<8>(r + group(), f, w);
 #pragma unroll
       for (int e = 0; e < kRun; e += 2) {
-        const float a[4] = {W::widen(w[0].get(e)), W::widen(w[1].get(e)), W::widen(w[0].get(e + 1)), W::widen(w[1].get(e + 1))};
+        const float a[4] = {W::widen(w[0].get(e)), W::widen(w[1].get(e)), W::widen(w[0].get(e + 1)),
+                            W::widen(w[1].get(e + 1))};
 #pragma unroll
         for (int g = 0; g < kGroups; ++g) {
           mma<Op::kWideW, Op::kWideX>(sums[tile][g], a, {x[g][e], x[g][e + 1]});

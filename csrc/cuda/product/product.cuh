@@ -37,7 +37,8 @@ struct Matrix {
     const auto load_each = [&](auto valid) {
 #pragma unroll
       for (int k = 0; k < K; ++k) {
-        if (k * kStep < height) runs[k] = elements.template load<kRun>(i + k * kStep * columns, valid);
+        if (k * kStep < height)
+          runs[k] = elements.template load<kRun>(i + k * kStep * columns, valid);
       }
     };
     aligned ? load_each(Whole{}) : load_each(overlap(column, kRun, columns));
@@ -51,8 +52,8 @@ struct Matrix {
   }
 };
 
-// The keep bits of a warp's patch of x, which is kWidth wide and has 1,024 elements. Each lane makes
-// 32 adjacent ones, so a row that starts within a Philox block costs five calls for four.
+// The keep bits of a warp's patch of x, which is kWidth wide and has 1,024 elements. Each lane
+// makes 32 adjacent ones, so a row that starts within a Philox block costs five calls for four.
 template <int kWidth>
 class PatchFlags {
  public:
@@ -106,8 +107,7 @@ struct Product {
 
   // x, cast to the weight's type and dropped: by a product with zero, so that a NaN stays one. The
   // scale is left for the end, which keeps 16-bit values exact in TF32.
-  __device__ static void drop(uint32_t keep, const RunOf<X>& run,
-                              float (&values)[kRun]) {
+  __device__ static void drop(uint32_t keep, const RunOf<X>& run, float (&values)[kRun]) {
 #pragma unroll
     for (int e = 0; e < kRun; ++e) values[e] = X::widen(run.get(e));
     if constexpr (sizeof(BitsOf<X>) > sizeof(BitsOf<W>)) {

@@ -6,9 +6,11 @@ namespace {
 
 // Each span of tokens leaves its own sums, [spans, rank, features], so their order is fixed.
 template <class Op>
-__global__ __launch_bounds__(Bands::kBlockThreads, Op::kRankTiles == 1 ? tuning::kProductThreads / Bands::kBlockThreads : 1) void weight_parts_kernel(const Op op,
-                                                                            const Bands grid,
-                                                                            const Matrix<Float> parts) {
+__global__ __launch_bounds__(Bands::kBlockThreads,
+                             Op::kRankTiles == 1
+                                 ? tuning::kProductThreads / Bands::kBlockThreads
+                                 : 1) void weight_parts_kernel(const Op op, const Bands grid,
+                                                               const Matrix<Float> parts) {
   using W = typename Op::WType;
   constexpr int kGroups = Bands::kStep / 8;
   const auto [span, band] = grid.bands.divide(grid_warp());
@@ -82,7 +84,8 @@ void compute_w(const job::DropoutProduct& job, const Queue& queue) {
     const Bands grid(job, weight_parts_kernel<Op>, 1, queue);
     const int64_t numel = job.rank * job.features;
     float* parts = queue.scratch<float>(grid.spans * numel);
-    launch<Bands::kBlockThreads>(queue, weight_parts_kernel<Op>, grid.blocks(), op, grid, Matrix<Float>(parts, grid.spans * job.rank, job.features));
+    launch<Bands::kBlockThreads>(queue, weight_parts_kernel<Op>, grid.blocks(), op, grid,
+                                 Matrix<Float>(parts, grid.spans * job.rank, job.features));
     launch(queue, sum_parts_kernel<typename Op::WType>, ceil_div(numel, kThreads), parts,
            grid.spans, numel, job.scale, job.w);
   });

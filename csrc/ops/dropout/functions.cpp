@@ -1,6 +1,6 @@
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/Generator.h>
 #include <ATen/native/TypeProperties.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/randint.h>
 
 #include "../support/autograd.h"
@@ -32,7 +32,7 @@ Tensor seed_for(const Tensor& input, const OptionalTensor& given,
     if (input.is_cuda() && !foreign && is_plain(input)) {
       const Backend backend(input.device());
       if (!backend.gpu()->is_capturing()) {
-        seed = at::empty({}, at::kLong);
+        seed = at::detail::empty_cpu({}, at::kLong);
         *seed.data_ptr<int64_t>() = backend.gpu()->draw_seed(generator);
         return seed;
       }
@@ -184,8 +184,9 @@ Tensor dropout_linear(const Tensor& input, const Tensor& weight, const OptionalT
 TORCH_LIBRARY_FRAGMENT(torchmask, library) {
   const std::vector<at::Tag> random{at::Tag::nondeterministic_seeded};
   define_function(library,
-                  "dropout(Tensor input, float p, int[] shared_dims, bool alpha, Tensor? seed, "
-                  "Generator? generator, SymInt[]? whole=None, SymInt[]? origin=None) -> Tensor",
+                  "dropout(Tensor input, float p, int[] shared_dims=[], bool alpha=False, "
+                  "Tensor? seed=None, Generator? generator=None, SymInt[]? whole=None, "
+                  "SymInt[]? origin=None) -> Tensor",
                   dropout, random);
   define_function(
       library,

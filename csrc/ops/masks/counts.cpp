@@ -33,7 +33,8 @@ void check_enough(int64_t count, int64_t rows, int64_t inner) {
 }
 
 void enforce_counts(const Backend& backend, TensorList values, const Tensor& packed, int64_t dim,
-                    at::IntArrayRef mask_shape, CountRule rule, bool check, c10::function_ref<void()> meanwhile) {
+                    at::IntArrayRef mask_shape, CountRule rule, bool check,
+                    c10::function_ref<void()> meanwhile) {
   const int64_t masks = values.size(), numel = c10::multiply_integers(mask_shape);
   const int64_t inner = Axis(values[0].sizes(), dim, 1).inner;
   if (rule == kAnyCount || rule == kKnownEnough) return meanwhile();

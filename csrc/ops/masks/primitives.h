@@ -70,9 +70,10 @@ inline Indices resolved_indices(const Tensor& rows, int64_t length) {
 }
 
 // Calls `meanwhile` before it knows the answer.
-void enforce_counts(const Backend& backend, TensorList values, const Tensor& packed, int64_t dim,
-                    at::IntArrayRef mask_shape, CountRule rule, bool check,
-                    c10::function_ref<void()> meanwhile = [] {});
+void enforce_counts(
+    const Backend& backend, TensorList values, const Tensor& packed, int64_t dim,
+    at::IntArrayRef mask_shape, CountRule rule, bool check,
+    c10::function_ref<void()> meanwhile = [] {});
 void check_enough(int64_t count, int64_t rows, int64_t inner);
 
 }  // namespace torchmask

@@ -48,8 +48,8 @@ void Backend::wait() const {
   if (gpu_) gpu_->wait();
 }
 
-c10::SmallVector<int64_t, 8> Backend::read_counts(const int64_t* counts, int64_t stride,
-                                                  int64_t n, c10::function_ref<void()> meanwhile) const {
+c10::SmallVector<int64_t, 8> Backend::read_counts(const int64_t* counts, int64_t stride, int64_t n,
+                                                  c10::function_ref<void()> meanwhile) const {
   at::Tensor posted;
   if (gpu_) {
     TORCH_CHECK(!gpu_->is_capturing(),

@@ -27,8 +27,9 @@ class Backend {
 
   // Waits for n counts that lie `stride` apart on the device. The jobs of `meanwhile` keep a GPU
   // busy while the counts travel.
-  c10::SmallVector<int64_t, 8> read_counts(const int64_t* counts, int64_t stride, int64_t n,
-                                           c10::function_ref<void()> meanwhile = [] {}) const;
+  c10::SmallVector<int64_t, 8> read_counts(
+      const int64_t* counts, int64_t stride, int64_t n,
+      c10::function_ref<void()> meanwhile = [] {}) const;
 
  private:
   c10::DeviceGuard guard_;

@@ -15,7 +15,8 @@ class Gpu {
   virtual void run(job::AnyGpuJob job) const = 0;
   virtual void wait() const = 0;
   // Calls `post`, which enqueues work that writes a count over each of the n negative numbers in
-  // `mailbox`. Returns or throws only once the GPU is done with that, but maybe not with the stream.
+  // `mailbox`. Returns or throws only once the GPU is done with that, but maybe not with the
+  // stream.
   virtual void await_counts(const int64_t* mailbox, int64_t n,
                             c10::function_ref<void()> post) const = 0;
   virtual bool is_capturing() const = 0;

@@ -108,7 +108,11 @@ Tensor allocate_columns(const SymInt& rows, int64_t columns, const at::TensorOpt
 }
 
 Tensor allocate_like(const Tensor& model, ScalarType dtype) {
-  return with_huge_pages(at::empty_like(model, model.options().dtype(dtype)));
+  const auto options = model.options().dtype(dtype);
+  if (model.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || !model.is_contiguous()) {
+    return with_huge_pages(at::empty_like(model, options));
+  }
+  return with_huge_pages(at::empty_strided(model.sizes(), model.strides(), options));
 }
 
 Tensor expanded_zeros(Shape shape, const at::TensorOptions& options) {
