@@ -73,7 +73,9 @@ def _calls(
         result = forward(*inputs)
         if grad is None:
             return result
-        return (result.detach(), *torch.autograd.grad(result, inputs, grad))
+        # Waking autograd's thread for the GPU takes longer than some of these kernels run.
+        with torch.autograd.set_multithreading_enabled(False):
+            return (result.detach(), *torch.autograd.grad(result, inputs, grad))
 
     return {name: functools.partial(run, forward) for name, forward in forwards.items()}
 
@@ -328,7 +330,8 @@ def take(
     if x.is_cpu and dtype == torch.float32:
         calls["numpy"] = functools.partial(np.take, x.numpy(), index.numpy(), dim)
     row = math.prod(shape[dim + 1 :]) * x.itemsize
-    read = x.nbytes if dim > 0 else count * -(-row // SECTOR) * SECTOR
+    sectors = (index * row + row - 1) // SECTOR - index * row // SECTOR + 1
+    read = x.nbytes if dim > 0 else int(sectors.sum()) * SECTOR
     return _workload(calls, index.nbytes + read + x.nbytes // length * count)
 
 

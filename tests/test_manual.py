@@ -3,18 +3,21 @@
 import doctest
 import re
 import runpy
+import shutil
 
 import pytest
 import torch
 from support import ROOT
 
 import torchmask as tm
+from bench import report
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
-def test_example(path, capsys):
+def test_example(path, device, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
     runpy.run_path(str(path), run_name="__main__")
     assert "agrees with torch" in capsys.readouterr().out
 
@@ -43,3 +46,10 @@ def test_the_reference_names_everything_public():
 def test_links(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_figures_are_those_of_the_stored_results(tmp_path):
+    shutil.copy(ROOT / "docs" / "performance.md", tmp_path)
+    report.write(ROOT / "bench" / "results", tmp_path)
+    for name in ("performance.md", "chart.svg"):
+        assert (tmp_path / name).read_text() == (ROOT / "docs" / name).read_text()

@@ -1,0 +1,138 @@
+"""Writes stored results into the docs: the tables of performance.md, and the chart.
+
+A table goes between the lines `<!-- DEVICE SUITE -->` and `<!-- end -->`.
+"""
+
+import argparse
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from bench import chart
+from bench.case import Row
+
+_CHARTED = [
+    "dropout bf16 fwd+bwd",
+    "dropout_add bf16 fwd+bwd",
+    "dropout_linear fp32 weight fwd+bwd",
+    "masked_select bf16 50%",
+    "masked_scatter bf16 50%",
+    "masked_scatter rows fwd+bwd",
+    "masked_fill causal bf16",
+    "nonzero 1-D 50%",
+    "unmask fp32 2 masks",
+    "take clip, 256 B rows",
+    "embedding fwd+bwd, Zipf ids, 8 KiB rows",
+]
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *lines))
+
+
+def _verdict(row: Row) -> str:
+    target = (row["target"] or "").replace("<=", "≤").replace(">=", "≥")
+    return f"**missed:** {target}" if row["met"] is False else target
+
+
+def _micros(time: float) -> str:
+    return f"{time:.1f}" if time < 100 else f"{time:.0f}"
+
+
+def _against_peers(rows: list[Row]) -> str:
+    def cells(row: Row) -> list[str]:
+        peers = row["peers_us"]
+        best = min(peers, key=peers.get)
+        return [
+            row["name"],
+            _micros(row["ours_us"]),
+            _micros(peers["stock"]) if "stock" in peers else "",
+            f"{_micros(peers[best])} ({best})",
+            f"{row['speedup']:.2f}",
+            *([f"{row['over_floor']:.2f}"] if has_floor else []),
+            _verdict(row),
+        ]
+
+    has_floor = any("floor" in (row["target"] or "") for row in rows)
+    header = ["Case", "Ours, µs", "Stock", "Best peer", "Speedup", *["Over floor"] * has_floor]
+    return _table([*header, "Target"], map(cells, rows))
+
+
+def _sweep(rows: list[Row]) -> str:
+    """Rows are named by an op and then a point of the sweep."""
+    points: dict[str, dict[str, str]] = {}
+    for row in rows:
+        op, point = row["name"].split(" ", 1)
+        points.setdefault(point, {})[op] = f"{row['speedup']:.2f}"
+    ops = list(next(iter(points.values())))
+    return _table(["Speedup", *ops], ([point, *cells.values()] for point, cells in points.items()))
+
+
+def _memory(rows: list[Row]) -> str:
+    return _table(
+        [f"Bytes, for {rows[0]['elements']:,} bf16 elements", "Ours", "Stock", "Target"],
+        ([r["name"], f"{r['ours_bytes']:,}", f"{r['stock_bytes']:,}", _verdict(r)] for r in rows),
+    )
+
+
+def _models(rows: list[Row]) -> str:
+    def change(row: Row, key: str, unit: float) -> str:
+        if f"ours_{key}" not in row:
+            return ""
+        stock, ours = row[f"stock_{key}"] / unit, row[f"ours_{key}"] / unit
+        return f"{stock:.1f} → {ours:.1f} ({ours / stock - 1:+.1%})"
+
+    columns = {"ms": 1, "saved_bytes": 2**30, "peak_bytes": 2**30}
+    return _table(
+        ["Stock → torchmask", "Step, ms", "Saved, GiB", "Peak, GiB", "Target"],
+        ([r["name"], *(change(r, *c) for c in columns.items()), _verdict(r)] for r in rows),
+    )
+
+
+def _startup(rows: list[Row]) -> str:
+    return _table(
+        ["Step", "Seconds", "Target"],
+        ([r["name"], f"{r['seconds']:.2f}", _verdict(r)] for r in rows),
+    )
+
+
+_TABLES: dict[str, Callable[[list[Row]], str]] = {
+    **dict.fromkeys(["large", "odd", "small"], _against_peers),
+    **dict.fromkeys(["sizes", "densities"], _sweep),
+    "memory": _memory,
+    "models": _models,
+    "startup": _startup,
+}
+
+
+def _hardware(machine: dict[str, Any]) -> str:
+    host = f"{machine['threads']} threads of an {machine['processor']}"
+    where = host if machine["device"] == "CPU" else machine["device"]
+    return f"{where}, torch {machine['torch']}, copy at {machine['copy_gb_per_s']:,.0f} GB/s"
+
+
+def write(results: Path, docs: Path) -> None:
+    stored = {path.stem: json.loads(path.read_text()) for path in results.glob("*.json")}
+
+    def fill(marker: re.Match[str]) -> str:
+        suite = stored[marker["device"]][marker["suite"]]
+        table = _TABLES[marker["suite"]](suite["rows"])
+        return f"{marker[1]}\n{_hardware(suite['machine'])}:\n\n{table}\n<!-- end -->"
+
+    page = docs / "performance.md"
+    markers = r"(?s)(<!-- (?P<device>\w+) (?P<suite>\w+) -->).*?<!-- end -->"
+    page.write_text(re.sub(markers, fill, page.read_text()))
+    large = stored["cuda"]["large"]
+    rows = {row["name"]: row for row in large["rows"]}
+    title = f"Time as a multiple of the memory floor, on an {large['machine']['device']}"
+    (docs / "chart.svg").write_text(chart.draw(title, [rows[name] for name in _CHARTED]))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m bench.report", description=__doc__)
+    parser.add_argument("results", type=Path, help="the folder given to `python -m bench --out`")
+    parser.add_argument("docs", type=Path, help="the folder that holds performance.md")
+    write(**vars(parser.parse_args()))
