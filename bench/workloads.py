@@ -316,9 +316,9 @@ def take(
 ) -> Workload:
     x, length = _data(shape, dtype, device), shape[dim]
     index = torch.randint(length, (count,), device=device)
-    clips = options.get("mode") == "clip"
+    clips, axis = options.get("mode") == "clip", dim if len(shape) > 1 else None
     forwards: dict[str, Callable[..., Tensor]] = {
-        "ours": lambda x, index: tm.take(x, index, dim, **options),
+        "ours": lambda x, index: tm.take(x, index, axis, **options),
         "stock": lambda x, index: x.index_select(
             dim, index.clamp(0, length - 1) if clips else index
         ),

@@ -93,7 +93,7 @@ LAYOUTS = {
 
 
 def on_host(x):
-    """A copy. torch's own copy from a GPU loses the sign of a strided view that is negated."""
+    """A copy. torch's own `copy_` from a GPU loses the sign of a strided view that is negated."""
     return x.detach().resolve_conj().resolve_neg().to("cpu", copy=True)
 
 

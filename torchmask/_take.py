@@ -38,8 +38,10 @@ def take(
         if mode == "fill" and fill_value != 0:
             raise RuntimeError(f"take: fill_value must be 0 for a sparse input, not {fill_value}")
         return _take_csr("take", input, index, dim, number, check, out)
+    if dim is None and mode == "raise" and out is None:  # Arguments left out cost no time to pass.
+        return call("take", input, index, check)
     fill = split_value("take", "fill_value", fill_value) if mode == "fill" else ()
-    return deliver("take", call("take", input, index, dim, number, check, *fill), out)
+    return deliver("take", call("take", input, index, check, dim, number, *fill), out)
 
 
 def index_select(

@@ -62,9 +62,10 @@ TM_INLINE int popcount(uint64_t word) {
 // and Montgomery, 1994). A GPU has no divider, and a 64-bit division costs it some 100 cycles.
 class Divider {
  public:
+  template <class Int>
   struct Result {
-    int64_t quotient;
-    int64_t remainder;
+    Int quotient;
+    Int remainder;
   };
 
   Divider() = default;
@@ -78,7 +79,7 @@ class Divider {
 
   TM_INLINE int64_t value() const { return divisor_; }
 
-  TM_INLINE Result divide(int64_t n) const {
+  TM_INLINE Result<int64_t> divide(int64_t n) const {
 #ifdef __CUDA_ARCH__
     const uint64_t high = __umul64hi(n, magic_);
 #else
@@ -90,7 +91,7 @@ class Divider {
 
 #ifdef __CUDACC__
   // A third of the instructions, where n and the divisor are below 2^31.
-  __device__ Result divide_narrow(uint32_t n) const {
+  __device__ Result<uint32_t> divide(uint32_t n) const {
     const uint32_t quotient = (__umulhi(n, (magic_ >> 32) + 1) + n) >> shift_;
     return {quotient, n - quotient * static_cast<uint32_t>(divisor_)};
   }

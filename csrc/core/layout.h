@@ -50,7 +50,7 @@ struct Layout {
 
   TM_INLINE Run run(int64_t i) const {
     if (rank == 1) return {i * strides[0], strides[0], sizes[0].value() - i};
-    Divider::Result split = sizes[0].divide(i);
+    auto split = sizes[0].divide(i);
     Run run{split.remainder * strides[0], strides[0], sizes[0].value() - split.remainder};
     TM_UNROLL(1)
     for (int d = 1; d < rank - 1; ++d) {

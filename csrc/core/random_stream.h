@@ -34,32 +34,22 @@ struct Philox {
     return state;
   }
 
-  // One bit for each of the eight 16-bit halves: whether it is greater than `bound`.
-  TM_INLINE uint32_t halves_above(uint32_t bound) const {
-    const uint32_t limit = bound << 16 | 0xffff;
-    uint32_t bits = 0;
-    TM_UNROLL(4)
-    for (int w = 0; w < 4; ++w) {
-      if (word[w] << 16 > limit) bits |= 1u << (2 * w);
-      if (word[w] > limit) bits |= 2u << (2 * w);
-    }
-    return bits;
-  }
-
-  TM_INLINE bool any_half_equals(uint32_t value) const {
-    uint32_t borrows = 0;
-    TM_UNROLL(4)
-    for (int w = 0; w < 4; ++w) {
-      const uint32_t difference = word[w] ^ (value * 0x10001);
-      borrows |= (difference - 0x10001) & ~difference;
-    }
-    return borrows & 0x80008000;
-  }
-
-  TM_INLINE uint32_t halves_at_least(uint32_t bound) const {
-    return bound == 0 ? 0xff : halves_above(bound - 1);
-  }
+  TM_INLINE uint32_t half(int lane) const { return word[lane / 2] >> lane % 2 * 16 & 0xffff; }
 };
+
+// Bit 2w is bit 15 of word w, and bit 2w + 1 is its bit 31.
+TM_INLINE uint32_t gather_top_bits(const uint32_t (&words)[4]) {
+#ifdef __CUDA_ARCH__
+  int low, high;  // Each top bit becomes a byte of 0 or -1, for a dot product with its weight.
+  asm("prmt.b32 %0, %1, %2, 0xfdb9;" : "=r"(low) : "r"(words[0]), "r"(words[1]));
+  asm("prmt.b32 %0, %1, %2, 0xfdb9;" : "=r"(high) : "r"(words[2]), "r"(words[3]));
+  return __dp4a(low, static_cast<int>(0xf8fcfeff), __dp4a(high, static_cast<int>(0x80c0e0f0), 0));
+#else
+  uint32_t bits = 0;
+  for (int w = 0; w < 4; ++w) bits |= ((words[w] >> 15 & 1) | (words[w] >> 30 & 2)) << 2 * w;
+  return bits;
+#endif
+}
 
 // Which elements a seed keeps. An element's draw is 16 bits of page 0 over 16 bits of page 1.
 struct KeepRule {
@@ -77,13 +67,30 @@ struct KeepRule {
     low = threshold - (uint64_t{high} << 16);
   }
 
+  // Page 0 nearly always decides. A GPU is short of comparisons here, so one addition subtracts
+  // `high + 1` from both halves of a word, and its two carries say which are kept. The lower carry
+  // disturbs the upper half by one, so a block with a half close to `high` is done exactly instead.
   TM_INLINE uint32_t block_bits(uint64_t block) const {
     const Philox top = Philox::of(seed, block, 0);
-    uint32_t keep = top.halves_above(high);
-    if (top.any_half_equals(high)) {  // One block in 8,192.
-      keep |= top.halves_at_least(high) & Philox::of<1>(seed, block, 1).halves_at_least(low);
+    const uint32_t past = 0u - (high + 1) * 0x10001, short_of = past + 0x20001;
+    uint32_t carries[4], close = high == 0xffff ? ~0u : 0;
+    TM_UNROLL(4)
+    for (int w = 0; w < 4; ++w) {
+      const uint32_t word = top.word[w], sum = word + past;
+      carries[w] = (word & past) | ((word | past) & ~sum);
+      close |= sum ^ (word + short_of);  // A half changes sign between the two.
     }
-    return keep;
+    return close & 0x80008000 ? exact_bits(top, block) : gather_top_bits(carries);
+  }
+
+  TM_INLINE uint32_t exact_bits(const Philox& top, uint64_t block) const {
+    const Philox bottom = Philox::of<1>(seed, block, 1);
+    uint32_t bits = 0;
+    TM_UNROLL(8)
+    for (int lane = 0; lane < kBlock; ++lane) {
+      bits |= uint32_t{top.half(lane) + (bottom.half(lane) >= low) > high} << lane;
+    }
+    return bits;
   }
 
   // The n bits from `index`, for n in [1, 32], and anything above them.
@@ -93,10 +100,10 @@ struct KeepRule {
     int done = 0;
     TM_UNROLL(1)
     do {
-      found |= uint64_t{block_bits(block++)} << done;
+      found = found >> kBlock | uint64_t{block_bits(block++)} << (64 - kBlock);
       done += kBlock;
     } while (done < skipped + n);
-    return found >> skipped;
+    return found >> (64 - done + skipped);
   }
 };
 

@@ -35,7 +35,7 @@ void run(const job::Positions& job) {
       const Divider size = job.shape[d];
       int64_t* column = out + d * job.dim_stride;
       for (int k = 0; k < count; ++k) {
-        const Divider::Result split = size.divide(rest[k]);
+        const auto split = size.divide(rest[k]);
         column[k * row_stride] = split.remainder;
         rest[k] = split.quotient;
       }

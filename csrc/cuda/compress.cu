@@ -104,7 +104,7 @@ struct FlatPosition {
 };
 
 // Each dim is a row of the grid, so a warp writes to one column and can align itself to it.
-template <bool kNarrow>
+template <class Position>
 struct Coordinates {
   int64_t* coordinates;
   int64_t row_stride, dim_stride;
@@ -123,8 +123,7 @@ struct Coordinates {
   }
   __device__ auto from(int64_t d, int64_t first) const {
     return [first, outer = volumes[d], inner = volumes[d + 1]](int offset) {
-      return kNarrow ? inner.divide_narrow(outer.divide_narrow(first + offset).remainder).quotient
-                     : inner.divide(outer.divide(first + offset).remainder).quotient;
+      return inner.divide(outer.divide(Position(first + offset)).remainder).quotient;
     };
   }
 };
@@ -216,7 +215,8 @@ void run(const job::Positions& job, const Queue& queue) {
     visit(visitor, job.mask, job.dims, job.size, queue);
   };
   if (job.dims == 1) return write(FlatPosition{job.output});
-  job.mask.numel <= INT32_MAX ? write(Coordinates<true>(job)) : write(Coordinates<false>(job));
+  job.mask.numel <= INT32_MAX ? write(Coordinates<uint32_t>(job))
+                              : write(Coordinates<int64_t>(job));
 }
 
 template <>

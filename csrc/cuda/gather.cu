@@ -18,40 +18,50 @@ struct Gather {
   __device__ Index index(int64_t j) const { return static_cast<const Index*>(indices.data)[j]; }
 };
 
-// Adjacent lanes make adjacent elements, so those of one row share their requests to memory.
-template <class T, class Index, class Map>
+// Adjacent lanes make adjacent elements, so those of one row share their requests to memory. That
+// leaves few instructions for each, and offsets are 32 bits wide where they fit.
+template <class T, class Index, class Map, class Offset>
 __global__ __launch_bounds__(kThreads) void gather_kernel(
     const __grid_constant__ Gather<T, Index, Map> op) {
   constexpr int kBatch = tuning::kGatherElements;
-  const int64_t inner = op.inner.value(), axis = op.indices.axis.value();
+  const Offset numel = op.numel, inner = op.inner.value(), axis = op.indices.axis.value();
+  const Offset first = vector_start<kBatch, 1>(0);
   Index index[kBatch];
-  int64_t in_row_zero[kBatch];
+  Offset in_row_zero[kBatch];
 #pragma unroll
   for (int u = 0; u < kBatch; ++u) {
-    const auto [row, column] = op.inner.divide(lesser(vector_start<kBatch, 1>(u), op.numel - 1));
-    const auto [o, j] = op.outer == 1 ? Divider::Result{0, row} : op.count.divide(row);
+    auto [j, column] = op.inner.divide(lesser<Offset>(first + u * kWarp, numel - 1));
+    if (op.outer > 1) {
+      const auto [o, within] = op.count.divide(j);
+      j = within;
+      column += o * axis * inner;
+    }
     index[u] = read<Use(tuning::kGatherStream)>(static_cast<const Index*>(op.indices.data) + j);
-    in_row_zero[u] = o * axis * inner + column;
+    in_row_zero[u] = column;
   }
+
+  int64_t rows[kBatch];
+#pragma unroll
+  for (int u = 0; u < kBatch; ++u) rows[u] = op.indices.resolve(index[u]);
 
   Vec<T, 1> values[kBatch];
   bool changes[kBatch];
 #pragma unroll
   for (int u = 0; u < kBatch; ++u) {
-    const int64_t i = vector_start<kBatch, 1>(u), row = op.indices.resolve(index[u]);
-    changes[u] = i < op.numel && (row != kNoRow || op.background.data != op.output.data);
-    const T* source = row != kNoRow        ? &op.input[in_row_zero[u] + row * inner]
-                      : op.background.data ? &op.background[i]
-                                           : nullptr;
-    values[u] = Vec<T, 1>::all(element_of<T>(op.constant));
-    if (changes[u] && source)
-      values[u] = Vec<T, 1>::template load_aligned<Use(tuning::kGatherOnce)>(source);
+    const Offset i = first + u * kWarp;
+    changes[u] = i < numel;
+    if (rows[u] >= 0) {
+      values[u] = Vec<T, 1>::load_aligned(&op.input[in_row_zero[u] + Offset(rows[u]) * inner]);
+    } else if (!op.background.data) {
+      values[u] = Vec<T, 1>::all(element_of<T>(op.constant));
+    } else if (changes[u] &= op.background.data != op.output.data) {
+      values[u] = Vec<T, 1>::load_aligned(&op.background[i]);
+    }
   }
+  T* out = op.output.data + first;
 #pragma unroll
   for (int u = 0; u < kBatch; ++u) {
-    if (changes[u])
-      values[u].template store_aligned<Use(tuning::kGatherStream)>(op.output.data +
-                                                                   vector_start<kBatch, 1>(u));
+    if (changes[u]) values[u].template store_aligned<Use(tuning::kGatherStream)>(out + u * kWarp);
   }
 }
 
@@ -92,7 +102,7 @@ __global__ __launch_bounds__(kThreads) void wide_rows_kernel(const __grid_consta
   for (int u = 0; u < kVectors; ++u) {
     const int64_t i = first + u * kWarp * 16;
     low[u] = bit_cast<Bytes>(op.constant);
-    if (from && i < tail) low[u] = Bytes::load_aligned<Use(tuning::kGatherOnce)>(from + i - shift);
+    if (from && i < tail) low[u] = Bytes::load_aligned(from + i - shift);
     if (shift && i < tail) high[u] = Bytes::load_aligned(from + i - shift + 16);
   }
   if (piece == 0) {
@@ -108,7 +118,7 @@ __global__ __launch_bounds__(kThreads) void wide_rows_kernel(const __grid_consta
     const int64_t i = first + u * kWarp * 16;
     if (i < tail)
       (shift ? straddling(low[u], high[u], shift) : low[u])
-          .store_aligned<Use(tuning::kGatherStream)>(to + i);
+          .store_aligned<Use(tuning::kRowStream)>(to + i);
   }
 }
 
@@ -162,15 +172,18 @@ void launch_gather(const job::Gather& job, const Queue& queue) {
                                  Operand<T, Map>(job.background.view),
                                  job.background.constant,
                                  Operand<T>(job.output)};
+  auto kernel = gather_kernel<T, Index, Map, int64_t>;
   if constexpr (std::is_same_v<Map, Flat>) {
+    if (job.outer * greater(count, axis) * job.inner <= INT32_MAX) {
+      kernel = gather_kernel<T, Index, Map, uint32_t>;
+    }
     if (job.inner == 1 && !op.background.data && axis * sizeof(T) <= kStageBytes &&
         count >= kStageThreads && count * tuning::kStagedGatherRatio >= axis &&
         job.outer >= queue.multiprocessors * tuning::kLoopingBlocks) {
       return launch<kStageThreads>(queue, staged_gather_kernel<T, Index>, job.outer, op);
     }
   }
-  launch(queue, gather_kernel<T, Index, Map>,
-         ceil_div(op.numel, kThreads * tuning::kGatherElements), op);
+  launch(queue, kernel, ceil_div(op.numel, kThreads * tuning::kGatherElements), op);
 }
 
 __global__ __launch_bounds__(kThreads) void resolve_kernel(const job::Resolve job) {

@@ -40,9 +40,7 @@ struct Elements {
     const Operand<T, const Map&> mask(data, map);
     if (kFlat && mask.is_aligned() && first + kGroup <= numel) {
       constexpr int kBatch = greater<int>(1, tuning::kPackVectors * 16 / (N * sizeof(T)));
-      read_vectors<kBatch>(group, [&](int k) {
-        return Vec<T, N>::template load_aligned<Use(tuning::kPackOnce)>(mask.data + first + k);
-      });
+      read_vectors<kBatch>(group, [&](int k) { return mask.template load<N>(first + k, Whole{}); });
     } else {
       read_vectors<kFlat && sizeof(T) == 1 ? 4 : 1>(group, [&](int k) {
         return mask.template load<N>(first + k, overlap(first + k, N, numel));

@@ -8,19 +8,18 @@ constexpr int kThreads = 128;
 // 16-byte vectors that a thread has in flight.
 constexpr int kDropoutVectors = 4;
 constexpr int kTransposedVectors = 4;
-constexpr int kRowVectors = 4;
+constexpr int kRowVectors = 2;
 constexpr int kFillVectors = 4;
 constexpr int kPackVectors = 8;
 constexpr int kGatherVectors = 4;
 constexpr int kSumVectors = 8;
 
 // Single elements that a thread has in flight.
-constexpr int kVisitElements = 4;
+constexpr int kVisitElements = 8;
 constexpr int kGatherElements = 4;
 
-constexpr int kPackOnce = 1;
-constexpr int kGatherOnce = 0;
-constexpr int kGatherStream = 0;
+constexpr int kRowStream = 1;
+constexpr int kGatherStream = 1;
 constexpr int kSparseTiles = 4;
 
 // Threads that must fit a multiprocessor, which bounds their registers.

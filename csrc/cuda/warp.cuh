@@ -57,7 +57,7 @@ struct WarpGrid {
 
   int64_t blocks() const { return ceil_div(warps, kWarps); }
   __device__ bool has_work() const { return grid_warp() < warps; }
-  __device__ Divider::Result place() const { return per_row.divide(grid_warp()); }
+  __device__ auto place() const { return per_row.divide(grid_warp()); }
 };
 
 // The trues of one ranked vector.

@@ -32,8 +32,6 @@ class CudaGpu final : public Gpu {
   void run(job::AnyJob job) const override { enqueue(job); }
   void run(job::AnyGpuJob job) const override { enqueue(job); }
 
-  void wait() const override { c10::cuda::getCurrentCUDAStream().synchronize(); }
-
   // Watching the mailbox answers sooner than the driver does, and lets later work run on.
   void await_counts(const int64_t* mailbox, int64_t n,
                     c10::function_ref<void()> post) const override {

@@ -16,21 +16,23 @@ __global__ __launch_bounds__(Bands::kBlockThreads,
   constexpr int kGroups = Bands::kStep / 8;
   const auto [span, band] = grid.bands.divide(grid_warp());
   if (span >= grid.spans) return;
-  const int64_t f = band * Bands::kWidth + group() * kRun;
+  const int64_t left = band * Bands::kWidth;
   const int64_t end = lesser((span + 1) * grid.span, op.tokens);
   const KeepRule rule = op.rule.load();
 
   RunOf<W> w[kRows];
-  op.w.template load<4>(quad(), f, w);
+  op.w.template load<4>(0, left, w);
 
+  // Columns 2q and 2q + 1 of the product are tokens q and q + 4, so each is a slab's row.
+  const int token = group() / 2 + group() % 2 * 4;
 #pragma unroll 1
   for (int64_t step = span * grid.span; step < end; step += Bands::kStep) {
     BitsOf<W> y[kGroups][kRows];
 #pragma unroll
     for (int k = 0; k < kGroups * kRows; ++k) {
-      y[k / kRows][k % kRows] = op.load_y(step, k / kRows * 8 + group(), k % kRows * 4 + quad());
+      y[k / kRows][k % kRows] = op.load_y(step, k / kRows * 8 + token, k % kRows * 4 + quad());
     }
-    const PatchFlags<Bands::kWidth> keep(rule, op.features, step, band * Bands::kWidth);
+    const PatchFlags<Bands::kWidth> keep(rule, op.features, step, left);
 
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
@@ -49,14 +51,14 @@ __global__ __launch_bounds__(Bands::kBlockThreads,
 
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int t = g * 8 + quad() * 2 + half;
-        const uint32_t bits = keep.at(t, group());
+        const int top = g * 8 + half * 4;
+        const uint32_t bits = keep.at(top + quad(), group());
         float x[kRun];
 #pragma unroll
         for (int e = 0; e < kRun; ++e) {
           x[e] = sums[e / 2][e % 2 * 2 + half] * (bits >> e & 1 ? op.scale : 0.0f);
         }
-        op.x.store(step + t, f, narrow<X>(x));
+        op.x.template store<4>(step + top, left, narrow<X>(x));
       }
     }
   }

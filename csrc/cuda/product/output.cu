@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kGroups = 4;  // Of eight tokens; a fragment of w serves them all.
 constexpr int kTokens = kGroups * 8;
-constexpr int kBlockThreads = 256, kBlockWarps = kBlockThreads / kWarp;
+constexpr int kBlockThreads = kProductWarps * kWarp;
 
 // A block takes kTokens tokens, and its warps share out the features.
 template <class Op>
@@ -18,13 +18,13 @@ __global__ __launch_bounds__(kBlockThreads, Op::kRankTiles == 1
   const KeepRule rule = op.rule.load();
   float sums[Op::kRankTiles][kGroups][4] = {};
 
-  for (int64_t step = warp() * 4 * kRun; step < op.features; step += kBlockWarps * 4 * kRun) {
-    const int64_t f = step + quad() * kRun;
+  for (int64_t step = warp() * Slab<8>::kWidth; step < op.features;
+       step += kProductWarps * Slab<8>::kWidth) {
     RunOf<typename Op::XType> runs[kGroups];
     RunOf<W> w[2];
-    op.x.template load<8>(first + group(), f, runs);
-    op.w.template load<8>(group(), f, w);
-    const PatchFlags<4 * kRun> keep(rule, op.features, first, step);
+    op.x.template load<8>(first, step, runs);
+    op.w.template load<8>(0, step, w);
+    const PatchFlags<Slab<8>::kWidth> keep(rule, op.features, first, step);
     float x[kGroups][kRun];
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) op.drop(keep.at(g * 8 + group(), quad()), runs[g], x[g]);
@@ -33,7 +33,7 @@ __global__ __launch_bounds__(kBlockThreads, Op::kRankTiles == 1
     for (int tile = 0; tile < Op::kRankTiles; ++tile) {
       const int r = tile * kRankTile;
       if (!op.has_rank(r)) break;
-      if (tile > 0) op.w.template load<8>(r + group(), f, w);
+      if (tile > 0) op.w.template load<8>(r, step, w);
 #pragma unroll
       for (int e = 0; e < kRun; e += 2) {
         const float a[4] = {W::widen(w[0].get(e)), W::widen(w[1].get(e)), W::widen(w[0].get(e + 1)),
@@ -46,7 +46,7 @@ __global__ __launch_bounds__(kBlockThreads, Op::kRankTiles == 1
     }
   }
 
-  __shared__ float partial[kBlockWarps][kTokens][kRankTile + 4];
+  __shared__ float partial[kProductWarps][kTokens][kRankTile + 4];
 #pragma unroll
   for (int tile = 0; tile < Op::kRankTiles; ++tile) {
     if (!op.has_rank(tile * kRankTile)) break;
@@ -62,7 +62,8 @@ __global__ __launch_bounds__(kBlockThreads, Op::kRankTiles == 1
       const int token = k / kRankTile, r = tile * kRankTile + k % kRankTile;
       if (first + token >= op.tokens || r >= op.rank) continue;
       float sum[1] = {};
-      for (int part = 0; part < kBlockWarps; ++part) sum[0] += partial[part][token][k % kRankTile];
+      for (int part = 0; part < kProductWarps; ++part)
+        sum[0] += partial[part][token][k % kRankTile];
       sum[0] *= op.scale;
       if (op.bias) sum[0] += W::widen(op.bias[r]);
       op.y[(first + token) * op.rank + r] = narrow<W>(sum).get(0);

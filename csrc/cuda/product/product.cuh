@@ -3,54 +3,11 @@
 // those eight go to the tensor cores as they lie, with the other operand arranged to match.
 #pragma once
 
-#include "../floats.cuh"
-#include "mma.cuh"
+#include "matrix.cuh"
 
 namespace torchmask::cuda {
 
-constexpr int kRun = KeepRule::kBlock;
 constexpr int kRankTile = 16;
-
-template <class Type>
-using RunOf = Vec<BitsOf<Type>, kRun>;
-
-// The runs of a row-major matrix. Outside it, loads give zeros and stores do nothing.
-template <class Type>
-struct Matrix {
-  Operand<BitsOf<Type>> elements;
-  int64_t rows, columns;
-  bool aligned;  // So a run is whole or absent.
-
-  Matrix(void* data, int64_t rows, int64_t columns)
-      : elements(data),
-        rows(rows),
-        columns(columns),
-        aligned(elements.is_aligned() && columns % kRun == 0) {}
-
-  // At `column`, from K rows that lie kStep apart.
-  template <int kStep, int K>
-  __device__ void load(int64_t row, int64_t column, RunOf<Type> (&runs)[K]) const {
-    const int64_t i = row * columns + column;
-    const int height = column < columns ? overlap(row, K * kStep, rows) : 0;
-#pragma unroll
-    for (int k = 0; k < K; ++k) runs[k] = {};
-    const auto load_each = [&](auto valid) {
-#pragma unroll
-      for (int k = 0; k < K; ++k) {
-        if (k * kStep < height)
-          runs[k] = elements.template load<kRun>(i + k * kStep * columns, valid);
-      }
-    };
-    aligned ? load_each(Whole{}) : load_each(overlap(column, kRun, columns));
-  }
-
-  __device__ void store(int64_t row, int64_t column, const RunOf<Type>& run) const {
-    if (row >= rows || column >= columns) return;
-    const int64_t i = row * columns + column;
-    aligned ? elements.store(i, Whole{}, run)
-            : elements.store(i, overlap(column, kRun, columns), run);
-  }
-};
 
 // The keep bits of a warp's patch of x, which is kWidth wide and has 1,024 elements. Each lane
 // makes 32 adjacent ones, so a row that starts within a Philox block costs five calls for four.
@@ -137,7 +94,7 @@ void with_product(const job::DropoutProduct& job, const Body& body) {
 // The grid of both gradients: a warp takes a band of features over a span of tokens.
 struct Bands {
   static constexpr int kBlockThreads = 128;
-  static constexpr int kWidth = 8 * kRun;
+  static constexpr int kWidth = Slab<4>::kWidth;
   static constexpr int kStep = 16;  // Tokens.
 
   Divider bands;

@@ -7,22 +7,22 @@ namespace {
 // Each span of tokens leaves its own sums, [spans, rank, features], so their order is fixed.
 template <class Op>
 __global__ __launch_bounds__(Bands::kBlockThreads,
-                             Op::kRankTiles == 1
-                                 ? tuning::kProductThreads / Bands::kBlockThreads
-                                 : 1) void weight_parts_kernel(const Op op, const Bands grid,
-                                                               const Matrix<Float> parts) {
+                             Op::kRankTiles == 1 ? tuning::kProductThreads / Bands::kBlockThreads
+                                                 : 1) void weight_parts_kernel(const Op op,
+                                                                               const Bands grid,
+                                                                               float* parts) {
   using W = typename Op::WType;
   constexpr int kGroups = Bands::kStep / 8;
   const auto [span, band] = grid.bands.divide(grid_warp());
   if (span >= grid.spans) return;
-  const int64_t f = band * Bands::kWidth + group() * kRun;
+  const int64_t left = band * Bands::kWidth;
   const int64_t end = lesser((span + 1) * grid.span, op.tokens);
   const KeepRule rule = op.rule.load();
   float sums[Op::kRankTiles][kRun][4] = {};
 
   for (int64_t step = span * grid.span; step < end; step += Bands::kStep) {
     RunOf<typename Op::XType> runs[kGroups * 2];
-    op.x.template load<4>(step + quad(), f, runs);
+    op.x.template load<4>(step, left, runs);
     BitsOf<W> y[kGroups][Op::kRankTiles][4];
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
@@ -32,7 +32,7 @@ __global__ __launch_bounds__(Bands::kBlockThreads,
                                        k / 4 * kRankTile + k % 2 * 8 + group());
       }
     }
-    const PatchFlags<Bands::kWidth> keep(rule, op.features, step, band * Bands::kWidth);
+    const PatchFlags<Bands::kWidth> keep(rule, op.features, step, left);
 
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
@@ -56,11 +56,13 @@ __global__ __launch_bounds__(Bands::kBlockThreads,
   for (int k = 0; k < Op::kRankTiles * 4; ++k) {
     const int tile = k / 4, c = k % 4;
     const int r = tile * kRankTile + c / 2 * 8 + group();
-    const int64_t column = band * Bands::kWidth + (quad() * 2 + c % 2) * kRun;
+    const int64_t column = left + (quad() * 2 + c % 2) * kRun;
     float run[kRun];
 #pragma unroll
     for (int e = 0; e < kRun; ++e) run[e] = sums[tile][e][c];
-    if (r < op.rank) parts.store(span * op.rank + r, column, narrow<Float>(run));
+    const int valid = r < op.rank ? overlap(column, kRun, op.features) : 0;
+    Operand<uint32_t>(parts).store((span * op.rank + r) * op.features + column, valid,
+                                   narrow<Float>(run));
   }
 }
 
@@ -84,8 +86,7 @@ void compute_w(const job::DropoutProduct& job, const Queue& queue) {
     const Bands grid(job, weight_parts_kernel<Op>, 1, queue);
     const int64_t numel = job.rank * job.features;
     float* parts = queue.scratch<float>(grid.spans * numel);
-    launch<Bands::kBlockThreads>(queue, weight_parts_kernel<Op>, grid.blocks(), op, grid,
-                                 Matrix<Float>(parts, grid.spans * job.rank, job.features));
+    launch<Bands::kBlockThreads>(queue, weight_parts_kernel<Op>, grid.blocks(), op, grid, parts);
     launch(queue, sum_parts_kernel<typename Op::WType>, ceil_div(numel, kThreads), parts,
            grid.spans, numel, job.scale, job.w);
   });

@@ -1,6 +1,7 @@
 // The primitives that give one output for each true of a mask.
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
+#include "../take/primitives.h"
 #include "primitives.h"
 
 namespace torchmask {

@@ -1,6 +1,7 @@
 // The primitive that spreads values over the trues of masks.
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
+#include "../take/primitives.h"
 #include "primitives.h"
 
 namespace torchmask {

@@ -63,12 +63,6 @@ inline bool moves_by_tile(const Axis& axis, int64_t inner) {
   return inner == 1 && (axis.outer == 1 || axis.length >= PackedMask::kTile);
 }
 
-// Rows, or kNoRow, along an axis of the given length.
-inline Indices resolved_indices(const Tensor& rows, int64_t length) {
-  return {rows.const_data_ptr(), IndexType::kInt64, rows.numel(),
-          IndexMode::kFill,      Divider(length),   nullptr};
-}
-
 // Calls `meanwhile` before it knows the answer.
 void enforce_counts(
     const Backend& backend, TensorList values, const Tensor& packed, int64_t dim,

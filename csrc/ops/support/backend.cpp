@@ -44,10 +44,6 @@ at::Tensor Backend::mailbox(int64_t n) const {
   return at::empty({n}, at::dtype(at::kLong).pinned_memory(gpu_ != nullptr));
 }
 
-void Backend::wait() const {
-  if (gpu_) gpu_->wait();
-}
-
 c10::SmallVector<int64_t, 8> Backend::read_counts(const int64_t* counts, int64_t stride, int64_t n,
                                                   c10::function_ref<void()> meanwhile) const {
   at::Tensor posted;

@@ -21,9 +21,8 @@ class Backend {
   // in a device assertion.
   bool raises(bool check) const { return !gpu_ || (check && !gpu_->is_capturing()); }
 
-  // n int64s that a job can write and, after wait(), the host can read.
+  // n int64s that both a job and the host can reach.
   at::Tensor mailbox(int64_t n) const;
-  void wait() const;
 
   // Waits for n counts that lie `stride` apart on the device. The jobs of `meanwhile` keep a GPU
   // busy while the counts travel.

@@ -13,7 +13,6 @@ class Gpu {
  public:
   virtual void run(job::AnyJob job) const = 0;
   virtual void run(job::AnyGpuJob job) const = 0;
-  virtual void wait() const = 0;
   // Calls `post`, which enqueues work that writes a count over each of the n negative numbers in
   // `mailbox`. Returns or throws only once the GPU is done with that, but maybe not with the
   // stream.

@@ -30,8 +30,8 @@ int64_t wrap_dim(const char* op, const Tensor& input, int64_t dim) {
   return dim < 0 ? dim + dims : dim;
 }
 
-Tensor take(const Tensor& input, const Tensor& index, std::optional<int64_t> dim, int64_t mode,
-            bool check, const Scalar& number, const OptionalTensor& tensor) {
+Tensor take(const Tensor& input, const Tensor& index, bool check, std::optional<int64_t> dim,
+            int64_t mode, const Scalar& number, const OptionalTensor& tensor) {
   const char* op = "take";
   check_dense(op, "input", input);
   const int64_t first = dim ? wrap_dim(op, input, *dim) : 0;
@@ -88,7 +88,7 @@ Tensor rows_named(const Tensor& index, const Tensor& data, SymInt length, int64_
 TORCH_LIBRARY_FRAGMENT(torchmask, library) {
   define_function(
       library,
-      "take(Tensor input, Tensor index, int? dim, int mode, bool check, Scalar number=0, "
+      "take(Tensor input, Tensor index, bool check, int? dim=None, int mode=0, Scalar number=0, "
       "Tensor? tensor=None) -> Tensor",
       take);
   define_function(library,

@@ -13,17 +13,27 @@ const decltype(sum_rows) sum_rows("_sum_rows");
 
 namespace {
 
-// Runs the job that `make_job` makes of the indices, and raises for any that is out of range.
+constexpr size_t kHeavyBytes = 4 << 20, kHeavyBytesPerIndex = 256;
+
+// Runs the job that `make_job` makes of the indices, and raises for any that is out of range. Where
+// that job is `heavy`, a GPU checks them first, so that the host need not wait for its end.
 template <class MakeJob>
 void run_indexed(const Tensor& index, int64_t length, IndexMode mode, bool check,
-                 std::string_view op, const MakeJob& make_job) {
+                 std::string_view op, bool heavy, const MakeJob& make_job) {
   if (index.numel() == 0) return;
   TORCH_CHECK_INDEX(length > 0 || mode == IndexMode::kFill, op, ": cannot take from an empty axis");
   const Backend backend(index.device());
   const CheckedIndices checked(backend, index, length, mode, check);
-  const auto job = make_job(checked.indices);
-  backend.run(&job);
-  const auto bad = checked.wait_for_fault();
+  const auto run = [&](const auto& job) { backend.run(&job); };
+  std::optional<std::string> bad;
+  if (heavy && backend.gpu() && checked.indices.fault) {
+    const Tensor rows = allocate(index.sym_sizes(), index.options().dtype(at::kLong));
+    run(job::Resolve{checked.indices, rows.data_ptr<int64_t>()});
+    bad = checked.wait_for_fault([&] { run(make_job(resolved_indices(rows, length))); });
+  } else {
+    run(make_job(checked.indices));
+    bad = checked.wait_for_fault();
+  }
   TORCH_CHECK_INDEX(!bad, op, ": index ", *bad, " is out of range for an axis of length ", length);
 }
 
@@ -31,9 +41,9 @@ Tensor resolve_kernel(const Tensor& index, SymInt length, int64_t mode, bool che
                       std::string_view op) {
   Tensor rows = allocate(index.sym_sizes(), index.options().dtype(at::kLong));
   if (rows.is_meta()) return rows;
-  run_indexed(index, length.expect_int(), IndexMode(mode), check, op, [&](const Indices& indices) {
-    return job::Resolve{indices, rows.data_ptr<int64_t>()};
-  });
+  run_indexed(
+      index, length.expect_int(), IndexMode(mode), check, op, /*heavy=*/false,
+      [&](const Indices& indices) { return job::Resolve{indices, rows.data_ptr<int64_t>()}; });
   return rows;
 }
 
@@ -99,7 +109,9 @@ Tensor gather_kernel(const Tensor& input, const Tensor& index, int64_t dim, int6
   const View source = view_of(input);
   Widening wide(input.element_size(), axis.inner);
   wide.allow_for(source);
-  run_indexed(index, axis.length, IndexMode(mode), check, op, [&](const Indices& indices) {
+  const bool heavy =
+      output.nbytes() >= kHeavyBytes && output.nbytes() / index.numel() >= kHeavyBytesPerIndex;
+  run_indexed(index, axis.length, IndexMode(mode), check, op, heavy, [&](const Indices& indices) {
     return job::Gather{wide.element_size(), axis.outer,
                        wide.inner(),        indices,
                        wide(source),        {{}, constant_of(fill, input.scalar_type())},

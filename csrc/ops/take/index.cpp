@@ -35,10 +35,10 @@ CheckedIndices::CheckedIndices(const Backend& backend, const Tensor& index, int6
   }
 }
 
-std::optional<std::string> CheckedIndices::wait_for_fault() const {
-  if (!indices.fault) return {};
-  backend_.wait();
-  if (!indices.fault->raised) return {};
+std::optional<std::string> CheckedIndices::wait_for_fault(
+    c10::function_ref<void()> meanwhile) const {
+  if (!indices.fault || !backend_.read_counts(&indices.fault->raised, 0, 1, meanwhile)[0])
+    return {};
   const int64_t index = indices.fault->index;
   return indices.type == IndexType::kUInt64 ? std::to_string(static_cast<uint64_t>(index))
                                             : std::to_string(index);

@@ -34,6 +34,12 @@ extern const Operator<Tensor(const Tensor& weight, const Tensor& index, int64_t 
 Tensor prepare_index(const char* op, const char* name, const Tensor& index, const Tensor& data,
                      bool may_float);
 
+// Rows, or kNoRow, along an axis of the given length.
+inline Indices resolved_indices(const Tensor& rows, int64_t length) {
+  return {rows.const_data_ptr(), IndexType::kInt64, rows.numel(),
+          IndexMode::kFill,      Divider(length),   nullptr};
+}
+
 // A job's indices, with the memory that they and their fault live in.
 class CheckedIndices {
  public:
@@ -41,7 +47,7 @@ class CheckedIndices {
                  bool check);
 
   // After the job has been run: an index that was out of range, if faults are to be raised.
-  std::optional<std::string> wait_for_fault() const;
+  std::optional<std::string> wait_for_fault(c10::function_ref<void()> meanwhile = [] {}) const;
 
   Indices indices;
 
