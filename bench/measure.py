@@ -23,12 +23,12 @@ def synchronize(device: str) -> None:
 
 @functools.cache
 def _cache_flusher() -> Tensor:
-    return torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+    return torch.zeros(64 << 20, device="cuda")
 
 
 def _once_on_gpu(call: Call) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    _cache_flusher().zero_()
+    _cache_flusher().sum()  # Writing would leave dirty lines, for the call to pay for.
     torch.cuda._sleep(1_000_000)  # Lets the host run ahead, as it does in a model.
     start.record()
     call()

@@ -1,4 +1,5 @@
-#include "warp.cuh"
+#include "vector.cuh"
+#include "wide_rows.h"
 
 namespace torchmask::cuda {
 namespace {
@@ -36,7 +37,7 @@ __global__ __launch_bounds__(kThreads) void gather_kernel(
       j = within;
       column += o * axis * inner;
     }
-    index[u] = read<Use(tuning::kGatherStream)>(static_cast<const Index*>(op.indices.data) + j);
+    index[u] = op.index(j);
     in_row_zero[u] = column;
   }
 
@@ -61,64 +62,7 @@ __global__ __launch_bounds__(kThreads) void gather_kernel(
   T* out = op.output.data + first;
 #pragma unroll
   for (int u = 0; u < kBatch; ++u) {
-    if (changes[u]) values[u].template store_aligned<Use(tuning::kGatherStream)>(out + u * kWarp);
-  }
-}
-
-// Contiguous rows, as bytes.
-struct WideRows {
-  int64_t bytes;
-  WarpGrid grid;
-  Divider count;
-  Indices indices;
-  const uint8_t *input, *background;
-  Constant constant;
-  uint8_t* output;
-};
-
-// A warp copies a piece of a row. It stores aligned vectors, and where the source is not aligned
-// with them, it cuts each from the two aligned vectors that hold it.
-__global__ __launch_bounds__(kThreads) void wide_rows_kernel(const __grid_constant__ WideRows op) {
-  using Bytes = Vec<uint8_t>;
-  constexpr int kVectors = tuning::kRowVectors;
-  if (!op.grid.has_work()) return;
-  const auto [r, piece] = op.grid.place();
-  const auto [o, j] = op.count.divide(r);
-  const int64_t row = op.indices.row(j);
-  uint8_t* to = op.output + r * op.bytes;
-  const uint8_t* from = row != kNoRow   ? op.input + (o * op.indices.axis.value() + row) * op.bytes
-                        : op.background ? op.background + r * op.bytes
-                                        : nullptr;
-  if (from == to) return;
-
-  // The row's two ends go byte by byte, far enough in that no vector overhangs the source's row.
-  const int shift = from ? (lead_of(from) - lead_of(to)) & 15 : 0;
-  const int unaligned = -lead_of(to) & 15, head = unaligned < shift ? unaligned + 16 : unaligned;
-  const int64_t tail = head + (op.bytes - head - (-shift & 15)) / 16 * 16;
-  const int64_t first = head + (piece * kVectors * kWarp + lane()) * 16;
-
-  Bytes low[kVectors], high[kVectors];
-#pragma unroll
-  for (int u = 0; u < kVectors; ++u) {
-    const int64_t i = first + u * kWarp * 16;
-    low[u] = bit_cast<Bytes>(op.constant);
-    if (from && i < tail) low[u] = Bytes::load_aligned(from + i - shift);
-    if (shift && i < tail) high[u] = Bytes::load_aligned(from + i - shift + 16);
-  }
-  if (piece == 0) {
-    const auto copy_byte = [&](int64_t i) {
-      const int place = lead_of(to + i);
-      to[i] = from ? from[i] : (place < 8 ? op.constant.low : op.constant.high) >> place % 8 * 8;
-    };
-    if (lane() < head) copy_byte(lane());
-    if (tail + lane() < op.bytes) copy_byte(tail + lane());
-  }
-#pragma unroll
-  for (int u = 0; u < kVectors; ++u) {
-    const int64_t i = first + u * kWarp * 16;
-    if (i < tail)
-      (shift ? straddling(low[u], high[u], shift) : low[u])
-          .store_aligned<Use(tuning::kRowStream)>(to + i);
+    if (changes[u]) values[u].store_aligned(out + u * kWarp);
   }
 }
 
@@ -127,7 +71,7 @@ __global__ __launch_bounds__(kThreads) void wide_rows_kernel(const __grid_consta
 template <class T, class Index>
 __global__ __launch_bounds__(kStageThreads) void staged_gather_kernel(
     const Gather<T, Index, Flat> op) {
-  constexpr int N = kPerVector<T>, kBatch = tuning::kGatherVectors;
+  constexpr int N = kPerVector<T>, kBatch = tuning::kStagedVectors;
   __shared__ uint4 stage[kStageBytes / 16];
   T* row = reinterpret_cast<T*>(stage);
   const int axis = op.indices.axis.value();
@@ -179,7 +123,7 @@ void launch_gather(const job::Gather& job, const Queue& queue) {
     }
     if (job.inner == 1 && !op.background.data && axis * sizeof(T) <= kStageBytes &&
         count >= kStageThreads && count * tuning::kStagedGatherRatio >= axis &&
-        job.outer >= queue.multiprocessors * tuning::kLoopingBlocks) {
+        job.outer * kStageThreads >= queue.multiprocessors * tuning::kLoopingThreads) {
       return launch<kStageThreads>(queue, staged_gather_kernel<T, Index>, job.outer, op);
     }
   }
@@ -201,15 +145,8 @@ void run(const job::Resolve& job, const Queue& queue) {
 template <>
 void run(const job::Gather& job, const Queue& queue) {
   const bool flat = all_flat(job.input, job.background.view);
-  const int64_t bytes = job.inner * job.element_size;
-  if (flat && bytes >= tuning::kWideRowBytes) {
-    const WarpGrid grid(job.outer * job.indices.count, bytes, tuning::kRowVectors * kWarp * 16);
-    return launch(queue, wide_rows_kernel, grid.blocks(),
-                  WideRows{bytes, grid, Divider(job.indices.count), job.indices,
-                           static_cast<const uint8_t*>(job.input.data),
-                           static_cast<const uint8_t*>(job.background.view.data),
-                           job.background.constant, static_cast<uint8_t*>(job.output)});
-  }
+  if (flat && job.inner * job.element_size >= tuning::kWideRowBytes)
+    return gather_wide_rows(job, queue);
   with_element(job.element_size, [&](auto element) {
     with_map(flat, [&](auto map) {
       using T = decltype(element);

@@ -5,38 +5,37 @@ namespace torchmask::cuda::tuning {
 
 constexpr int kThreads = 128;
 
+// Threads that must fit a multiprocessor together, which bounds their registers.
+constexpr int kDropoutThreads = 768;
+constexpr int kProductThreads = 512;
+
 // 16-byte vectors that a thread has in flight.
 constexpr int kDropoutVectors = 4;
 constexpr int kTransposedVectors = 4;
-constexpr int kRowVectors = 2;
 constexpr int kFillVectors = 4;
 constexpr int kPackVectors = 8;
-constexpr int kGatherVectors = 4;
+constexpr int kRowVectors = 2;
+constexpr int kStagedVectors = 4;
 constexpr int kSumVectors = 8;
 
 // Single elements that a thread has in flight.
 constexpr int kVisitElements = 8;
 constexpr int kGatherElements = 4;
 
-constexpr int kRowStream = 1;
-constexpr int kGatherStream = 1;
-constexpr int kSparseTiles = 4;
-
-// Threads that must fit a multiprocessor, which bounds their registers.
-constexpr int kDropoutThreads = 768;
-constexpr int kProductThreads = 512;
-
-// Rows of a thread's patch in channels_last dropout. With odd extents, each costs one more Philox.
+// Rows of a thread's patch in channels_last dropout, at most 32. With odd extents, each column of a
+// patch costs one Philox call more.
 constexpr int kTransposedRows = 32;
-
-// Gather gives rows of this many bytes or more to whole warps.
-constexpr int kWideRowBytes = 1024;
 
 // Data that one warp of compress or merge passes through shared memory.
 constexpr int kSliceBytes = 4096;
 
-// When fewer than one element in this many is selected, compress fetches them one by one.
+// A mask is sparse when fewer than one element in this many is true. Its trues are then fetched one
+// by one, and a warp takes several tiles.
 constexpr int kSparseRatio = 16;
+constexpr int kSparseTiles = 4;
+
+// Gather gives rows of this many bytes or more to whole warps.
+constexpr int kWideRowBytes = 1024;
 
 // Gather copies a row to shared memory first when it picks at least one element in this many.
 constexpr int kStagedGatherRatio = 8;
@@ -46,7 +45,7 @@ constexpr int kStagedGatherRatio = 8;
 constexpr int kAtomicRowBytes = 128;
 constexpr int kAtomicElements = 1 << 21;
 
-// Blocks a multiprocessor, for kernels that loop over their work.
-constexpr int kLoopingBlocks = 8;
+// Threads a multiprocessor, for kernels that loop over their work.
+constexpr int kLoopingThreads = 2048;
 
 }  // namespace torchmask::cuda::tuning

@@ -11,20 +11,6 @@ namespace torchmask::cuda {
 template <class T>
 constexpr int kPerVector = 16 / sizeof(T);
 
-// What is read once leaves the L2 cache first, and so leaves room for what is not.
-enum class Use { kAgain, kOnce };
-
-template <Use kUse, class T>
-__device__ T read(const T* p) {
-  return kUse == Use::kOnce ? __ldcs(p) : *p;
-}
-
-template <Use kUse, class T>
-__device__ void write(T* p, T value) {
-  if (kUse == Use::kOnce) return __stcs(p, value);
-  *p = value;
-}
-
 // Held as whole words. As an array of narrow elements it would be unpacked right after its load,
 // and the thread would wait for each load before it issued the next.
 template <class T, int N = kPerVector<T>>
@@ -70,35 +56,32 @@ struct Vec {
     return reinterpret_cast<uintptr_t>(p) % kAlignment == 0;
   }
 
-  template <Use kUse = Use::kAgain>
   __device__ static Vec load_aligned(const T* p) {
     Vec vec;
     if constexpr (kBytes >= 16) {
 #pragma unroll
       for (int w = 0; w < kWords; w += 4) {
-        const uint4 v = read<kUse>(reinterpret_cast<const uint4*>(p) + w / 4);
+        const uint4 v = reinterpret_cast<const uint4*>(p)[w / 4];
         vec.words[w] = v.x, vec.words[w + 1] = v.y, vec.words[w + 2] = v.z, vec.words[w + 3] = v.w;
       }
     } else if constexpr (kBytes == 8) {
-      vec.set_pair(0, read<kUse>(reinterpret_cast<const uint64_t*>(p)));
+      vec.set_pair(0, *reinterpret_cast<const uint64_t*>(p));
     } else {
-      vec.words[0] = read<kUse>(reinterpret_cast<const Narrow*>(p));
+      vec.words[0] = *reinterpret_cast<const Narrow*>(p);
     }
     return vec;
   }
 
-  template <Use kUse = Use::kAgain>
   __device__ void store_aligned(T* p) const {
     if constexpr (kBytes >= 16) {
 #pragma unroll
       for (int w = 0; w < kWords; w += 4) {
-        write<kUse>(reinterpret_cast<uint4*>(p) + w / 4,
-                    uint4{words[w], words[w + 1], words[w + 2], words[w + 3]});
+        reinterpret_cast<uint4*>(p)[w / 4] = {words[w], words[w + 1], words[w + 2], words[w + 3]};
       }
     } else if constexpr (kBytes == 8) {
-      write<kUse>(reinterpret_cast<uint64_t*>(p), pair(0));
+      *reinterpret_cast<uint64_t*>(p) = pair(0);
     } else {
-      write<kUse, Narrow>(reinterpret_cast<Narrow*>(p), words[0]);
+      *reinterpret_cast<Narrow*>(p) = words[0];
     }
   }
 
@@ -109,22 +92,6 @@ struct Vec {
   __device__ uint64_t pair(int w) const { return words[w] | uint64_t{words[w + 1]} << 32; }
   __device__ void set_pair(int w, uint64_t value) { words[w] = value, words[w + 1] = value >> 32; }
 };
-
-// The 16 bytes that start `shift` bytes into `low` and run on into `high`.
-template <class T>
-__device__ Vec<T> straddling(const Vec<T>& low, const Vec<T>& high, int shift) {
-  uint32_t words[8];
-#pragma unroll
-  for (int w = 0; w < 4; ++w) words[w] = low.words[w], words[w + 4] = high.words[w];
-#pragma unroll
-  for (int w = 0; w < 6; ++w) words[w] = shift & 8 ? words[w + 2] : words[w];
-#pragma unroll
-  for (int w = 0; w < 5; ++w) words[w] = shift & 4 ? words[w + 1] : words[w];
-  Vec<T> vec;
-#pragma unroll
-  for (int w = 0; w < 4; ++w) vec.words[w] = __funnelshift_r(words[w], words[w + 1], shift * 8);
-  return vec;
-}
 
 // Stands for the count of valid elements where a vector is known to be whole and aligned, in a flat
 // operand. Kernels that are short of instructions have a path for that, with no checks.

@@ -29,6 +29,16 @@ def test_known_draws_to_the_last_bit(device, seed, first, draws):
             assert bool(shard[i] != 0) == kept
 
 
+def test_thresholds_beside_each_draw(device):
+    """One half's carry must not change its neighbour's decision."""
+    draws = reference_draws(3, 0, 64)
+    for draw in draws:
+        for step in (-2, -1, 0, 1, 2):
+            threshold = int(draw) + step * 2**16
+            mask = tm.dropout_mask((64,), threshold / 2**32, seed=3, device=device)
+            assert mask.tolist() == (draws >= threshold).tolist()
+
+
 def test_known_masks(device):
     assert_same(tm.dropout_mask((16,), 0.5, seed=42, device=device), bits("1100001001000100"))
     assert tm.dropout_mask((10**6,), 0.1, seed=42, device=device).sum() == 899_858

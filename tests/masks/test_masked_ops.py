@@ -54,6 +54,16 @@ def test_every_boundary(device, dtype, density):
         check_against_torch(random((n,), dtype, device), mask, source)
 
 
+@pytest.mark.parametrize("length", [1023, 1025, 4096, 5000])
+def test_a_burst_in_a_sparse_mask(device, length):
+    mask = random_mask((200_001,), 0.002, device)
+    mask[8000 : 8000 + length] = True
+    x = random(mask.shape, device=device)
+    check_against_torch(x, mask, random(mask.shape, device=device))
+    assert_same(tm.masked_select(x, mask, size=1500), tm.masked_select(x, mask, size=10**5)[:1500])
+    assert_same(tm.nonzero(mask.view(3, -1)), mask.view(3, -1).nonzero())
+
+
 @pytest.mark.parametrize("dtype", ALL_DTYPES)
 def test_every_dtype(device, dtype):
     x, source, mask = random((300,), dtype), random((300,), dtype), random_mask((300,))

@@ -32,11 +32,19 @@ def masks(device):
             yield tm.decompress(tm.compress(x, mask[:, 0], size=5), mask[:, 0])
             yield tm.decompress(tm.compress(x, mask[0], 1), mask[0], 1)
             yield packed.count_before([0, 100, x.numel()])
+    burst = torch.arange(70001, device=device) // 3000 == 1  # Sparse, but more than a warp lists.
+    yield from (tm.nonzero(burst), tm.masked_select(random(burst.shape, device=device), burst))
 
 
 def gathers(device):
     for dtype in ONE_OF_EACH_SIZE:
-        for shape, dim in [((50, 3), 0), ((50, 131), 0), ((9, 50, 16), 1), ((2048, 50), 1)]:
+        for shape, dim in [
+            ((50, 3), 0),
+            ((50, 131), 0),
+            ((50, 1031), 0),
+            ((9, 50, 16), 1),
+            ((2048, 50), 1),
+        ]:
             x, index = random(shape, dtype, device), torch.randint(-60, 60, (259,)).to(device)
             yield tm.take(x, index, dim, mode="fill")
             yield tm.take(LAYOUTS["permuted"](x), index.float(), dim, mode="wrap")
@@ -90,7 +98,7 @@ def test_cuda_agrees_with_the_cpu(family):
 
 
 def test_no_kernel_is_left_out():
-    sources = "".join(path.read_text() for path in ROOT.glob("csrc/cuda/**/*.cu"))
+    sources = "".join(path.read_text() for path in ROOT.glob("csrc/cuda/**/*.cu*"))
     kernels = set(re.findall(r"__global__[^;{]*?(\w+_kernel)\(", sources))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for family in FAMILIES:

@@ -75,6 +75,15 @@ def test_rows_past_31_bits():
 
 @pytest.mark.cuda
 @needs_gpu(40)
+def test_narrow_rows_past_31_bits():
+    table = pattern(251 * 63).view(251, 63)
+    rows = tm.take(table, pattern(251 * (N // (251 * 63) + 1)).int(), 0)
+    assert rows.numel() > N
+    assert (rows.view(-1, 251, 63) == table).all()
+
+
+@pytest.mark.cuda
+@needs_gpu(40)
 def test_dropout_and_nonzero_past_32_bits():
     features = 2**12
     x = torch.ones(2**20 + 1, features, dtype=torch.bfloat16, device="cuda")

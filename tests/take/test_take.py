@@ -63,6 +63,24 @@ def test_every_dim_mode_and_layout(device, dtype, layout, shape):
 
 
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
+@pytest.mark.parametrize("width", [1024, 1025, 1039, 1040, 2051])
+def test_wide_rows_at_every_alignment(device, dtype, width):
+    x = random((2, 19, width), dtype, device)
+    index = torch.randint(-1, 19, (300,), device=device)
+    index[:3] = torch.tensor([0, 18, -1])
+    expected = x[:, index].masked_fill(index[:, None] < 0, 3)
+    assert_same(tm.take(x, index, 1, mode="fill", fill_value=3), expected)
+
+
+def test_a_large_gather_checks_its_indices(device):
+    x, index = random((50, 1024), device=device), torch.randint(-50, 50, (2000,), device=device)
+    assert_same(tm.take(x, index, 0), x[index])
+    index[-1] = 50
+    with pytest.raises(IndexError, match="index 50 is out of range"):
+        tm.take(x, index, 0)
+
+
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
 def test_many_columns_of_many_short_rows(device, dtype, index_dtype):
     x = random((1300, 301), dtype, device)

@@ -6,10 +6,9 @@ namespace {
 
 // A warp keeps its band of w in registers for all of its tokens.
 template <class Op>
-__global__ __launch_bounds__(Bands::kBlockThreads,
-                             Op::kRankTiles == 1
-                                 ? tuning::kProductThreads / Bands::kBlockThreads
-                                 : 1) void input_kernel(const Op op, const Bands grid) {
+__global__ __launch_bounds__(
+    Bands::kBlockThreads,
+    Op::resident_blocks(Bands::kBlockThreads)) void input_kernel(const Op op, const Bands grid) {
   using X = typename Op::XType;
   using W = typename Op::WType;
   constexpr int kRows = Op::kRankTiles * kRankTile / 4;  // Of w, in each lane.

@@ -10,9 +10,8 @@ constexpr int kBlockThreads = kProductWarps * kWarp;
 
 // A block takes kTokens tokens, and its warps share out the features.
 template <class Op>
-__global__ __launch_bounds__(kBlockThreads, Op::kRankTiles == 1
-                                                ? tuning::kProductThreads / kBlockThreads
-                                                : 1) void output_kernel(const Op op) {
+__global__ __launch_bounds__(kBlockThreads,
+                             Op::resident_blocks(kBlockThreads)) void output_kernel(const Op op) {
   using W = typename Op::WType;
   const int64_t first = int64_t{blockIdx.x} * kTokens;
   const KeepRule rule = op.rule.load();

@@ -36,6 +36,11 @@ struct Product {
   static constexpr bool kWideW = std::is_same_v<W, Float>;
   static constexpr bool kWideX = kWideW && std::is_same_v<X, Float>;
 
+  // Wider weights need all of a thread's registers.
+  static constexpr int resident_blocks(int threads) {
+    return kRankTiles == 1 ? tuning::kProductThreads / threads : 1;
+  }
+
   int64_t tokens, features;
   int rank;
   Matrix<X> x;

@@ -6,11 +6,11 @@ namespace {
 
 // Each span of tokens leaves its own sums, [spans, rank, features], so their order is fixed.
 template <class Op>
-__global__ __launch_bounds__(Bands::kBlockThreads,
-                             Op::kRankTiles == 1 ? tuning::kProductThreads / Bands::kBlockThreads
-                                                 : 1) void weight_parts_kernel(const Op op,
-                                                                               const Bands grid,
-                                                                               float* parts) {
+__global__ __launch_bounds__(
+    Bands::kBlockThreads,
+    Op::resident_blocks(Bands::kBlockThreads)) void weight_parts_kernel(const Op op,
+                                                                        const Bands grid,
+                                                                        float* parts) {
   using W = typename Op::WType;
   constexpr int kGroups = Bands::kStep / 8;
   const auto [span, band] = grid.bands.divide(grid_warp());
