@@ -55,9 +55,7 @@ def _parse() -> argparse.Namespace:
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
     parser.add_argument("--skip-peer", action="append", default=[], help="such as compile or cub")
-    parser.add_argument(
-        "--out", type=Path, help="a folder for DEVICE.json; other suites in it stay"
-    )
+    parser.add_argument("--out", type=Path, help="a folder for DEVICE.json; other cases in it stay")
     options = parser.parse_args()
     options.suites = suites if options.suites == ["all"] else options.suites or _DEFAULT
     if unknown := set(options.suites) - set(suites):
@@ -68,7 +66,9 @@ def _parse() -> argparse.Namespace:
 def _store(path: Path, suite: str, result: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     stored = json.loads(path.read_text()) if path.exists() else {}
-    path.write_text(json.dumps(stored | {suite: result}, indent=1) + "\n")
+    rows = {row["name"]: row for row in stored.get(suite, {}).get("rows", []) + result["rows"]}
+    stored[suite] = result | {"rows": list(rows.values())}
+    path.write_text(json.dumps(stored, indent=1) + "\n")
 
 
 def main() -> None:

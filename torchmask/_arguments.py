@@ -1,6 +1,5 @@
 """Arguments that several families share."""
 
-import numbers
 import warnings
 
 import torch
@@ -10,16 +9,18 @@ from torchmask._native import check_tensor
 
 Value = bool | int | float | complex | Tensor
 
-_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, numbers.Number)
+_NUMBERS = (int, float, torch.SymInt, complex, torch.SymFloat)
 
 
 def split_value(function: str, name: str, value: Value) -> tuple[object, Tensor | None]:
     """Operators take a fill value as a number and an optional tensor."""
     if isinstance(value, Tensor):
         return 0, value
-    if not isinstance(value, _NUMBERS):
-        raise TypeError(f"{function}: {name} must be a number or a tensor, not {value!r}")
-    return value, None
+    if isinstance(value, _NUMBERS):
+        return value, None
+    if getattr(value, "shape", None) == () and isinstance(number := value.item(), _NUMBERS):
+        return number, None  # Of NumPy.
+    raise TypeError(f"{function}: {name} must be a number or a tensor, not {value!r}")
 
 
 def deliver(function: str, result: Tensor, out: Tensor | None) -> Tensor:

@@ -65,12 +65,19 @@ def _make_rule(name: str) -> Callable[..., tuple[Tensor, int]]:
             return arg.expand(info.batch_size, *arg.shape) if isinstance(arg, Tensor) else arg
 
         def sample(i: int) -> Any:
-            return pytree.tree_map(lambda x, d: x if d is None else x.select(d, i), args, in_dims)
+            def pick(arg: Any, dim: int | None) -> Any:
+                if dim is None:
+                    return arg
+                # An empty batch takes its shape from a sample of zeros.
+                return arg.select(dim, i) if info.batch_size else arg.sum(dim, dtype=arg.dtype)
+
+            return pytree.tree_map(pick, args, in_dims)
 
         dims = dict(zip(names, in_dims, strict=True))
         batched = {n for n in names if any(d is not None for d in pytree.tree_leaves(dims[n]))}
         if not batched <= data:
-            return torch.stack([operator(*sample(i)) for i in range(info.batch_size)]), 0
+            results = [operator(*sample(i)) for i in range(max(1, info.batch_size))]
+            return torch.stack(results)[: info.batch_size], 0
         arguments = dict(zip(names, args, strict=True))
         for n in data:
             arguments[n] = pytree.tree_map(batch_first, arguments[n], dims[n])

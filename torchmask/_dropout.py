@@ -1,7 +1,9 @@
 """Dropout that stores no mask: backward makes it again from the seed."""
 
 import operator
+import warnings
 from collections.abc import Sequence
+from types import EllipsisType
 
 import torch
 from torch import Generator, Tensor
@@ -163,7 +165,7 @@ def dropout_linear(
 
 
 # Stands for the dims after the channels, which are worked out only if there is dropping to do.
-_CHANNELS = None
+_CHANNELS = ...
 
 
 def _drop(
@@ -172,7 +174,7 @@ def _drop(
     p: float,
     training: bool,
     inplace: bool,
-    shared_dims: Sequence[int] | None,
+    shared_dims: Sequence[int] | EllipsisType,
     seed: Seed | None,
     generator: Generator | None,
 ) -> Tensor:
@@ -191,7 +193,8 @@ def _drop(
     arguments = (input, p, shared_dims, alpha, seed, generator)
     if not inplace:
         # Each argument takes a twentieth of a small call to pass, unless it is left to its default.
-        plain = shared_dims == () and not alpha and seed is None and generator is None
+        unshared = isinstance(shared_dims, tuple) and not shared_dims
+        plain = unshared and not alpha and seed is None and generator is None
         return call("dropout", input, p) if plain else call("dropout", *arguments)
     call("dropout_", *arguments)
     return input
@@ -207,8 +210,22 @@ def _check_options(
 ) -> None:
     check_tensor(function, "input", input)
     _check_p(function, p)
-    if seed is not None and generator is not None:
+    if generator is not None:
+        _check_generator(function, seed, generator)
+
+
+def _check_generator(function: str, seed: Seed | None, generator: Generator) -> None:
+    if seed is not None:
         raise ValueError(f"{function}: pass a seed or a generator, not both")
+    if not isinstance(generator, Generator):
+        raise TypeError(f"{function}: generator must be a torch.Generator, not {generator!r}")
+    if not is_dynamo_compiling() and torch._C._current_graph_task_id() != -1:
+        warnings.warn(
+            f"{function}: generator= is used during backward. Checkpointing restores only the "
+            "default generators, so unless you restore this one, the gradient has another mask. "
+            "Pass seed= instead.",
+            stacklevel=2,
+        )
 
 
 def _is_idle(input: Tensor, p: float, training: bool) -> bool:

@@ -33,6 +33,13 @@ def _is_watched(module: torch.nn.Module) -> bool:
     return any(len(kind) > 0 for kind in hooks) or "forward" in module.__dict__
 
 
+def _scaled(second: torch.nn.Module, hidden: Tensor, scaling: float) -> Any:
+    """`second(hidden) * scaling`. Scaling the narrow side spares a pass over the wide one."""
+    if type(second) is torch.nn.Linear and second.bias is None and not _is_watched(second):
+        return second(hidden * scaling)
+    return second(hidden) * scaling
+
+
 class _LoraLinear(lora.Linear):
     __module__ = "torchmask.nn"
 
@@ -48,7 +55,7 @@ class _LoraLinear(lora.Linear):
             first, dropout = self.lora_A[name], self.lora_dropout[name]
             p = getattr(dropout, "p", 0.0)
             hidden = dropout_linear(x, first.weight, first.bias, p, dropout.training)
-            result = result + self.lora_B[name](hidden) * self.scaling[name]
+            result = result + _scaled(self.lora_B[name], hidden, self.scaling[name])
         return result.to(dtype)
 
     def _can_fuse(self, adapter: str) -> bool:

@@ -44,9 +44,7 @@ class _Override(TorchFunctionMode):
         if route is not None and _may_route(args, kwargs):
             try:
                 result = route(*args, **kwargs)
-            except (
-                TypeError
-            ):  # Arguments that only torch takes, or that it should be the one to refuse.
+            except TypeError:  # Arguments that torch should be the one to take or refuse.
                 result = None
             if result is not None:
                 return result
@@ -106,6 +104,8 @@ def _masked_scatter_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 def _index(input: Tensor, index: object) -> Tensor | None:
     if not (isinstance(index, Tensor) and index.dtype == torch.bool and index.dim() > 0):
+        return None
+    if index.dim() < input.dim() and not input.is_contiguous():  # torch keeps the rows' strides.
         return None
     return _masks.compress(input, index)
 

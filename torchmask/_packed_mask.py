@@ -22,6 +22,7 @@ class PackedMask:
         self._buffer = call("pack", tensor)
         self._shape = tensor.shape
         self._known_count: list[int] = []  # Empty or one number; shared with every reshape.
+        self._replayed = _is_captured(self._buffer)  # Then each replay changes the count.
 
     @property
     def shape(self) -> torch.Size:
@@ -44,7 +45,8 @@ class PackedMask:
     def count_before(self, positions: Tensor | Sequence[int]) -> Tensor:
         """The number of trues before each flat position, which must lie in `[0, numel]`."""
         if not isinstance(positions, Tensor):
-            positions = torch.tensor(positions, dtype=None if len(positions) else torch.int64)
+            positions = torch.tensor(positions)
+            positions = positions if positions.numel() else positions.long()
         return call("count_before", self._buffer, self._numel(), positions)
 
     def reshape(self, shape: int | Sequence[int]) -> "PackedMask":
@@ -54,6 +56,7 @@ class PackedMask:
         reshaped._buffer = self._buffer
         reshaped._shape = torch.empty(self._shape, device="meta").reshape(sizes).shape
         reshaped._known_count = self._known_count
+        reshaped._replayed = self._replayed
         return reshaped
 
     def unpack(self) -> Tensor:
@@ -74,17 +77,25 @@ class PackedMask:
         return math.prod(self._shape)
 
     def _host_count(self) -> int:
-        if not self._known_count:
-            count: int = self._buffer[0].item()  # type: ignore[assignment]
-            if torch.compiler.is_compiling():
-                torch._check(count >= 0)
+        if self._known_count:
+            return self._known_count[0]
+        count: int = self._buffer[0].item()  # type: ignore[assignment]
+        if torch.compiler.is_compiling():
+            torch._check(count >= 0)
+        outlives_its_trace = type(self._buffer) is Tensor and not isinstance(count, int)
+        if not (self._replayed or outlives_its_trace):
             self._known_count.append(count)
-        return self._known_count[0]
+        return count
 
 
 PackedMask.__module__ = "torchmask"
 
 Mask = Tensor | PackedMask
+
+
+def _is_captured(buffer: Tensor) -> bool:
+    on_gpu = not torch.compiler.is_compiling() and type(buffer) is Tensor and buffer.is_cuda
+    return on_gpu and torch.cuda.is_current_stream_capturing()
 
 
 def split_mask(mask: Mask) -> tuple[Tensor, torch.Size | None]:
@@ -101,6 +112,6 @@ def count_for_check(mask: Mask, check: bool) -> int | None:
     """A PackedMask's count, if a check would otherwise wait for it at every call."""
     if not (check and isinstance(mask, PackedMask)) or torch.compiler.is_compiling():
         return None
-    if not mask._buffer.is_cuda or torch.cuda.is_current_stream_capturing():
+    if not mask._buffer.is_cuda or _is_captured(mask._buffer):
         return None
     return mask._host_count()

@@ -1,6 +1,7 @@
 """Dropout modules that store no mask. Each is a subclass of torch's."""
 
 from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 import torch.fx
@@ -22,7 +23,22 @@ for _function in (alpha_dropout, dropout, dropout1d, dropout2d, dropout3d, featu
     torch.fx.wrap(_function.__name__)
 
 
-class Dropout(torch.nn.Dropout):
+class _Module:
+    def _drop(self, input: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, input: Tensor) -> Tensor:
+        # symbolic_trace enters any module that is not torch's, and would fix `training` and `p`.
+        if isinstance(input, torch.fx.Proxy) and type(self).__module__ == __name__:
+            tracer: Any = input.tracer
+            if tracer.root is not self:
+                return cast(
+                    Tensor, tracer.create_proxy("call_method", "forward", (self, input), {})
+                )
+        return self._drop(input)
+
+
+class Dropout(_Module, torch.nn.Dropout):
     """`torch.nn.Dropout`, which can share one decision along `shared_dims`."""
 
     shared_dims: tuple[int, ...] = ()  # For a module that `patch` turned into this class.
@@ -33,7 +49,7 @@ class Dropout(torch.nn.Dropout):
         super().__init__(p, inplace)
         self.shared_dims = tuple(shared_dims)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _drop(self, input: Tensor) -> Tensor:
         return dropout(input, self.p, self.training, self.inplace, shared_dims=self.shared_dims)
 
     def extra_repr(self) -> str:
@@ -41,31 +57,31 @@ class Dropout(torch.nn.Dropout):
         return super().extra_repr() + shared
 
 
-class Dropout1d(torch.nn.Dropout1d):
-    def forward(self, input: Tensor) -> Tensor:
+class Dropout1d(_Module, torch.nn.Dropout1d):
+    def _drop(self, input: Tensor) -> Tensor:
         return dropout1d(input, self.p, self.training, self.inplace)
 
 
-class Dropout2d(torch.nn.Dropout2d):
-    def forward(self, input: Tensor) -> Tensor:
+class Dropout2d(_Module, torch.nn.Dropout2d):
+    def _drop(self, input: Tensor) -> Tensor:
         return dropout2d(input, self.p, self.training, self.inplace)
 
 
-class Dropout3d(torch.nn.Dropout3d):
-    def forward(self, input: Tensor) -> Tensor:
+class Dropout3d(_Module, torch.nn.Dropout3d):
+    def _drop(self, input: Tensor) -> Tensor:
         return dropout3d(input, self.p, self.training, self.inplace)
 
 
 # torch's two alpha modules ignore `inplace`, so a model that sets it still expects a new tensor.
 
 
-class AlphaDropout(torch.nn.AlphaDropout):
-    def forward(self, input: Tensor) -> Tensor:
+class AlphaDropout(_Module, torch.nn.AlphaDropout):
+    def _drop(self, input: Tensor) -> Tensor:
         return alpha_dropout(input, self.p, self.training)
 
 
-class FeatureAlphaDropout(torch.nn.FeatureAlphaDropout):
-    def forward(self, input: Tensor) -> Tensor:
+class FeatureAlphaDropout(_Module, torch.nn.FeatureAlphaDropout):
+    def _drop(self, input: Tensor) -> Tensor:
         return feature_alpha_dropout(input, self.p, self.training)
 
 

@@ -1,5 +1,5 @@
-// Everything that a back end can be asked to do. A job arrives checked and shaped: it has work to
-// do, its pointers are on the back end's device, and its outputs are contiguous unless they are
+// Everything that a back end can be asked to do. A job arrives checked and shaped: its pointers are
+// on the back end's device, and its outputs are not empty, and are contiguous unless they are
 // Views. Each back end specialises its `run` for every job in AnyJob, and the GPU also in
 // AnyGpuJob.
 #pragma once

@@ -20,7 +20,7 @@ constexpr int kSumVectors = 8;
 
 // Single elements that a thread has in flight.
 constexpr int kVisitElements = 8;
-constexpr int kGatherElements = 4;
+constexpr int kGatherElements = 8;
 
 // Rows of a thread's patch in channels_last dropout, at most 32. With odd extents, each column of a
 // patch costs one Philox call more.

@@ -36,8 +36,8 @@ class CudaGpu final : public Gpu {
   void await_counts(const int64_t* mailbox, int64_t n,
                     c10::function_ref<void()> post) const override {
     constexpr int kLooksPerQuery = 1 << 16;  // A stream that has failed will never post.
-    c10::cuda::warn_or_error_on_sync();
     try {
+      c10::cuda::warn_or_error_on_sync();
       post();
     } catch (...) {
       cudaStreamSynchronize(c10::cuda::getCurrentCUDAStream());

@@ -234,6 +234,8 @@ def test_bad_p(name, p, training):
         (lambda x: tm.dropout1d(x), RuntimeError, "2 or 3 dims"),
         (lambda x: tm.dropout2d(x), RuntimeError, "no channel dim"),
         (lambda x: tm.dropout_mask((-1,), 0.5, seed=0), RuntimeError, "negative"),
+        (lambda x: tm.dropout(x, shared_dims=None), TypeError, "shared_dims must be a tuple"),
+        (lambda x: tm.dropout(x, generator=3), TypeError, "must be a torch.Generator"),
     ],
 )
 def test_bad_input_changes_nothing(device, call, error, message):

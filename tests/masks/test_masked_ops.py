@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from support import (
@@ -205,6 +206,12 @@ def test_long_source_gets_zeros_in_its_gradient(device):
 def test_fill_values(device, dtype, value, expected):
     x = torch.zeros(2, dtype=dtype, device=device)
     assert tm.masked_fill(x, bits("TF", device), value).tolist() == [expected, 0]
+
+
+@pytest.mark.parametrize("value", [np.finfo(np.float32).min, np.int64(3), np.bool_(True)])
+def test_numpy_fill_values(device, value):
+    x = torch.zeros(2, device=device)
+    assert tm.masked_fill(x, bits("TF", device), value).tolist() == [float(value), 0]
 
 
 @pytest.mark.parametrize("value", [-1e9, torch.tensor(-1e9), 1j])

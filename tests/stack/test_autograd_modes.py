@@ -5,7 +5,7 @@ import pytest
 import torch
 from programs import value_and_gradient
 from support import assert_same, leaf
-from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
+from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -74,6 +74,7 @@ def test_transforms_agree_with_plain_autograd(device, name):
     assert_close(grad(loss)(x), torch.autograd.functional.jacobian(loss, x))
     assert_close(jvp(function, (x,), (tangent,))[1], (jacobian * tangent).sum((-2, -1)))
     assert_close(jacrev(function)(x), jacobian)
+    assert_close(torch.autograd.functional.jacobian(function, x, vectorize=True), jacobian)
     assert_close(jacfwd(function)(x), jacobian)
     assert_close(hessian(loss)(x), torch.autograd.functional.hessian(loss, x))
 
@@ -122,3 +123,26 @@ def test_vmap_randomness(device, function):
         )(xs)
         assert len(ys.unique(dim=0)) == masks
         assert_same(grads, ys)
+        unbatched = vmap(lambda _: function(xs[0]), randomness=randomness)(xs)
+        assert len(unbatched.unique(dim=0)) == masks
+
+
+@pytest.mark.parametrize("name", programs.STATIC)
+def test_functionalize(device, name):
+    args = programs.inputs(device)
+    assert_close(functionalize(programs.ALL[name])(*args), programs.ALL[name](*args))
+
+
+def test_vmap_over_no_samples(device):
+    x, mask, _ = programs.inputs(device)
+    assert vmap(tm.masked_fill, (0, 0, None))(x[:0], mask[:0], 1).shape == (0, 8)
+    assert vmap(tm.dropout, randomness="different")(x[:0]).shape == (0, 8)
+
+
+def test_a_generator_that_checkpointing_will_not_restore_is_warned_of(device):
+    generator = torch.Generator(device)
+    y = checkpoint(
+        lambda x: tm.dropout(x, generator=generator), leaf(8, device=device), use_reentrant=False
+    )
+    with pytest.warns(UserWarning, match="Checkpointing restores only"):
+        y.sum().backward()

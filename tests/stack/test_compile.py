@@ -171,3 +171,17 @@ def test_opcheck_of_every_primitive(device):
 
     for op, args in calls.items():
         torch.library.opcheck(op, torch.utils._pytree.tree_map_only(torch.Tensor, fresh, args))
+
+
+def test_export_leaves_a_held_mask_usable(device):
+    x, mask, _ = programs.inputs(device)
+
+    class Select(torch.nn.Module):
+        packed = tm.PackedMask(mask)
+
+        def forward(self, x):
+            return tm.masked_select(x, self.packed)
+
+    exported = torch.export.export(Select(), (x,)).module()
+    for module in (exported, Select()):
+        assert_same(module(x), x[mask])

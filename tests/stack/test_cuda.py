@@ -104,6 +104,21 @@ def test_checks_do_not_wait_during_capture():
         capture(lambda: tm.masked_select(x, mask))
 
 
+def test_a_captured_mask_has_the_count_of_its_last_replay():
+    x, mask, _ = programs.inputs("cuda")
+    graph, packed = capture(lambda: tm.PackedMask(mask))
+    for density in (0.8, 0.2):
+        mask.copy_(random_mask(mask.shape, density))
+        graph.replay()
+        assert_same(tm.masked_select(x, packed), x[mask])
+
+
+def test_a_cpu_generator_is_not_frozen_into_a_graph():
+    x = torch.ones(8, device="cuda")
+    with pytest.raises(RuntimeError, match="every replay would repeat one mask"):
+        capture(lambda: tm.dropout(x, generator=torch.Generator()))
+
+
 def dropout_and_gradient(function, x):
     y = function(x)
     return y.detach(), torch.autograd.grad(y.sum(), x)[0]

@@ -91,3 +91,11 @@ def test_a_compiled_function_keeps_its_whole_graph(device):
             lambda x: x.masked_fill(mask, 1), fullgraph=True, backend="aot_eager"
         )(x)
     assert_same(result, x.masked_fill(mask, 1))
+
+
+def test_selected_rows_keep_their_memory_format(device):
+    x = torch.randn(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last)
+    rows = torch.tensor([True, True], device=device)
+    with tm.override():
+        selected = x[rows]
+    assert selected.stride() == x[rows].stride()

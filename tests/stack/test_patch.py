@@ -135,3 +135,12 @@ print("peft" in sys.modules, torch.load(sys.argv[1], weights_only=False)(torch.o
 """
     process = run_python(code, tmp_path / "model.pt")
     assert process.stdout == "False torch.Size([8])\n", process.stderr
+
+
+def test_a_traced_model_still_follows_train_and_eval():
+    model, x = nn.Sequential(nn.Dropout()), torch.ones(64)
+    tm.patch(model)
+    traced = torch.fx.symbolic_trace(model)
+    assert traced(x).unique().tolist() == [0, 2]
+    assert_same(traced.eval()(x), x)
+    assert torch.fx.symbolic_trace(tm.nn.Dropout())(x).unique().tolist() == [0, 2]

@@ -1,5 +1,5 @@
-// One tensor-core instruction for every dtype. TF32 holds any half or bfloat16 exactly, and a float
-// as the sum of two. It also has one element a register, so fragments need no packing.
+// One tensor-core instruction for every dtype. TF32 holds any half or bfloat16 exactly, and 22 bits
+// of a float as the sum of two. It also has one element a register, so fragments need no packing.
 #pragma once
 
 #include <cfloat>

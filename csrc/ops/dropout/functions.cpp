@@ -29,9 +29,13 @@ Tensor seed_for(const Tensor& input, const OptionalTensor& given,
     seed = *given;
   } else {
     const bool foreign = generator && generator->device().type() != input.device().type();
-    if (input.is_cuda() && !foreign && is_plain(input)) {
+    if (input.is_cuda() && is_plain(input)) {
       const Backend backend(input.device());
-      if (!backend.gpu()->is_capturing()) {
+      const bool capturing = backend.gpu()->is_capturing();
+      TORCH_CHECK(!(capturing && foreign),
+                  "dropout: generator must be a CUDA one during graph "
+                  "capture, or every replay would repeat one mask");
+      if (!capturing && !foreign) {
         seed = at::detail::empty_cpu({}, at::kLong);
         *seed.data_ptr<int64_t>() = backend.gpu()->draw_seed(generator);
         return seed;

@@ -1,4 +1,6 @@
 // The primitive that spreads values over the trues of masks.
+#include <ATen/LegacyVmapTransforms.h>
+
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
 #include "../take/primitives.h"
@@ -11,8 +13,10 @@ const decltype(merge) merge("_merge");
 namespace {
 
 bool is_one_value(const Tensor& tensor) {
-  const Layout layout = layout_of(tensor.sizes(), tensor.strides());
-  return tensor.numel() > 1 && layout.last_offset() == 0;
+  for (int64_t d = 0; d < tensor.dim(); ++d) {
+    if (tensor.size(d) > 1 && tensor.stride(d) != 0) return false;
+  }
+  return tensor.numel() > 1;
 }
 
 // Each job after the first works in place on the output.
@@ -122,6 +126,18 @@ Tensor merge_autograd(TensorList values, const Tensor& packed, const OptionalTen
   });
 }
 
+// Vectorised Jacobians use autograd's own vmap, which loops over any op without a list argument.
+Tensor merge_batched(TensorList values, const Tensor& packed, const OptionalTensor& base,
+                     const Scalar& fill, int64_t dim, Shape mask_shape, int64_t rule, bool check) {
+  Tensors data = values.vec();
+  if (base) data.push_back(*base);
+  const auto physical = at::MultiBatchVmapTransform::logicalToPhysical(data);
+  for (size_t k = 0; k < data.size(); ++k) data[k] = physical[k].tensor();
+  return physical[0].getPhysicalToLogicalMap().apply(
+      merge(TensorList(data).slice(0, values.size()), packed, base ? data.back() : base, fill,
+            physical[0].getPhysicalDim(dim), mask_shape, rule, check));
+}
+
 }  // namespace
 
 void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& packed,
@@ -140,6 +156,7 @@ TORCH_LIBRARY_FRAGMENT(torchmask, library) {
                    "_merge(Tensor[] values, Tensor packed, Tensor? base, Scalar fill, int dim, "
                    "SymInt[] mask_shape, int rule, bool check) -> Tensor",
                    merge_kernel, merge_autograd);
+  library.impl("_merge", torch::dispatch(c10::DispatchKey::Batched, merge_batched));
 }
 
 }  // namespace torchmask

@@ -59,8 +59,10 @@ void define_function(torch::Library& library, const char* schema, Function funct
                      std::vector<at::Tag> tags = {}) {
   tags.push_back(at::Tag::pt2_compliant_tag);
   library.def(torch::schema(schema), std::as_const(tags));
+  // Each transform must see the primitives. So must vmap when no argument is batched, for randint.
   for (auto key : {c10::DispatchKey::CompositeImplicitAutograd,
-                   c10::DispatchKey::FuncTorchBatchedDecomposition}) {
+                   c10::DispatchKey::FuncTorchBatchedDecomposition,
+                   c10::DispatchKey::FuncTorchVmapMode, c10::DispatchKey::Functionalize}) {
     library.impl(name_in(schema).c_str(), torch::dispatch(key, function));
   }
 }

@@ -87,7 +87,9 @@ Axis::Axis(at::IntArrayRef shape, int64_t first, int64_t count)
 void check_dense(const char* op, const char* name, const Tensor& tensor) {
   TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested(), op,
               ": ", name, " must be a dense, unquantised tensor, but got ",
-              tensor.is_nested() ? "a nested one" : tensor.toString());
+              tensor.is_nested()      ? "a nested one"
+              : tensor.is_quantized() ? "a quantised one"
+                                      : c10::str("one of layout ", tensor.layout()));
   TORCH_CHECK(tensor.is_cpu() || tensor.is_cuda() || tensor.is_meta(), op, ": ", name,
               " must be on the CPU or a CUDA device, but is on ", tensor.device());
 }
@@ -160,14 +162,10 @@ Real real_of(ScalarType dtype) {
 
 void Widening::allow_for(const View& view) {
   if (!view.data) return;
-  allow_for(view.data);
-  if (view.layout.strides[0] != 1) forbid();
+  multiples_ |= reinterpret_cast<uintptr_t>(view.data) / element_size_;
+  if (view.layout.strides[0] != 1) multiples_ = 1;
   multiples_ |= view.layout.sizes[0].value();
   for (int d = 1; d < view.layout.rank; ++d) multiples_ |= view.layout.strides[d];
-}
-
-void Widening::allow_for(const void* contiguous) {
-  multiples_ |= reinterpret_cast<uintptr_t>(contiguous) / element_size_;
 }
 
 int Widening::factor() const {

@@ -59,8 +59,6 @@ class Widening {
   Widening(int element_size, int64_t inner) : element_size_(element_size), inner_(inner) {}
 
   void allow_for(const View& view);
-  void allow_for(const void* contiguous);
-  void forbid() { multiples_ = 1; }
 
   int element_size() const { return element_size_ * factor(); }
   int64_t inner() const { return inner_ / factor(); }
