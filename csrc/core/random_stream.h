@@ -12,29 +12,43 @@ struct Philox {
   static constexpr uint32_t kKeyStep0 = 0x9E3779B9, kKeyStep1 = 0xBB67AE85;
   static constexpr int kRounds = 10;
 
+  struct Key {
+    uint32_t low, high;
+
+    TM_INLINE static Key of(uint64_t seed, uint32_t round) {
+      return {static_cast<uint32_t>(seed) + round * kKeyStep0,
+              static_cast<uint32_t>(seed >> 32) + round * kKeyStep1};
+    }
+  };
+
   uint32_t word[4];
 
-  // A call that is rarely made should not be unrolled: its registers would cost every thread.
-  template <int kUnrolled = kRounds>
-  TM_INLINE static Philox of(uint64_t key, uint64_t block, uint32_t page) {
-    Philox state{{static_cast<uint32_t>(block), static_cast<uint32_t>(block >> 32), page, 0}};
-    uint32_t* word = state.word;
-    uint32_t key0 = key, key1 = key >> 32;
-    TM_UNROLL(kUnrolled)
-    for (int round = 0; round < kRounds; ++round) {
-      const uint64_t product0 = wide_product(word[0], kMultiplier0);
-      const uint64_t product1 = wide_product(word[2], kMultiplier1);
-      word[0] = static_cast<uint32_t>(product1 >> 32) ^ word[1] ^ key0;
-      word[1] = product1;
-      word[2] = static_cast<uint32_t>(product0 >> 32) ^ word[3] ^ key1;
-      word[3] = product0;
-      key0 += kKeyStep0;
-      key1 += kKeyStep1;
-    }
-    return state;
+  // For hot loops, with each round's key made beforehand.
+  TM_INLINE Philox(const Key (&keys)[kRounds], uint64_t block) : Philox(block, 0) {
+    TM_UNROLL(kRounds)
+    for (int round = 0; round < kRounds; ++round) mix(keys[round]);
+  }
+
+  // For rare calls, in few registers.
+  TM_INLINE Philox(uint64_t seed, uint64_t block, uint32_t page) : Philox(block, page) {
+    TM_UNROLL(1)
+    for (int round = 0; round < kRounds; ++round) mix(Key::of(seed, round));
   }
 
   TM_INLINE uint32_t half(int lane) const { return word[lane / 2] >> lane % 2 * 16 & 0xffff; }
+
+ private:
+  TM_INLINE Philox(uint64_t block, uint32_t page)
+      : word{static_cast<uint32_t>(block), static_cast<uint32_t>(block >> 32), page, 0} {}
+
+  TM_INLINE void mix(const Key& key) {
+    const uint64_t product0 = wide_product(word[0], kMultiplier0);
+    const uint64_t product1 = wide_product(word[2], kMultiplier1);
+    word[0] = static_cast<uint32_t>(product1 >> 32) ^ word[1] ^ key.low;
+    word[1] = product1;
+    word[2] = static_cast<uint32_t>(product0 >> 32) ^ word[3] ^ key.high;
+    word[3] = product0;
+  }
 };
 
 // Bit 2w is bit 15 of word w, and bit 2w + 1 is its bit 31.
@@ -52,7 +66,8 @@ TM_INLINE uint32_t gather_top_bits(const uint32_t (&words)[4]) {
 }
 
 // Which elements a seed keeps. An element's draw is 16 bits of page 0 over 16 bits of page 1.
-struct KeepRule {
+class KeepRule {
+ public:
   static constexpr int kBlock = 8;  // Elements served by one Philox call.
 
   uint64_t seed;
@@ -61,50 +76,65 @@ struct KeepRule {
 
   KeepRule() = default;
 
-  KeepRule(uint64_t seed, double p) : seed(seed) {
+  KeepRule(uint64_t seed, double p) {
     const auto threshold = static_cast<uint64_t>(p * 4294967296.0);
     high = lesser<uint64_t>(threshold >> 16, 0xffff);
     low = threshold - (uint64_t{high} << 16);
+    past_ = 0u - (high + 1) * 0x10001;
+    short_of_ = past_ + 0x20001;
+    overflowed_ = high == 0xffff ? ~0u : 0;
+    set_seed(seed);
+  }
+
+  TM_INLINE void set_seed(uint64_t value) {
+    seed = value;
+    TM_UNROLL(Philox::kRounds)
+    for (int round = 0; round < Philox::kRounds; ++round)
+      keys_[round] = Philox::Key::of(seed, round);
   }
 
   // Page 0 nearly always decides. A GPU is short of comparisons here, so one addition subtracts
   // `high + 1` from both halves of a word, and its two carries say which are kept. The lower carry
   // disturbs the upper half by one, so a block with a half close to `high` is done exactly instead.
   TM_INLINE uint32_t block_bits(uint64_t block) const {
-    const Philox top = Philox::of(seed, block, 0);
-    const uint32_t past = 0u - (high + 1) * 0x10001, short_of = past + 0x20001;
-    uint32_t carries[4], close = high == 0xffff ? ~0u : 0;
+    const Philox top(keys_, block);
+    uint32_t carries[4], close = overflowed_;
     TM_UNROLL(4)
     for (int w = 0; w < 4; ++w) {
-      const uint32_t word = top.word[w], sum = word + past;
-      carries[w] = (word & past) | ((word | past) & ~sum);
-      close |= sum ^ (word + short_of);  // A half changes sign between the two.
+      const uint32_t word = top.word[w], sum = word + past_;
+      carries[w] = (word & past_) | ((word | past_) & ~sum);
+      close |= sum ^ (word + short_of_);  // A half changes sign between the two.
     }
     return close & 0x80008000 ? exact_bits(top, block) : gather_top_bits(carries);
   }
 
+  // The n bits from `index`, for n in [1, 32], and anything above them.
+  TM_INLINE uint32_t bits(uint64_t index, int n) const {
+    uint64_t block = index / kBlock, found = 0;
+    int done = -static_cast<int>(index % kBlock);
+    TM_UNROLL(1)
+    do {
+      found = found >> kBlock | uint64_t{block_bits(block++)} << (64 - kBlock);
+      done += kBlock;
+    } while (done < n);
+    return found >> (64 - done);
+  }
+
+ private:
   TM_INLINE uint32_t exact_bits(const Philox& top, uint64_t block) const {
-    const Philox bottom = Philox::of<1>(seed, block, 1);
+    const Philox bottom(seed, block, 1);
     uint32_t bits = 0;
-    TM_UNROLL(8)
+    TM_UNROLL(kBlock)
     for (int lane = 0; lane < kBlock; ++lane) {
       bits |= uint32_t{top.half(lane) + (bottom.half(lane) >= low) > high} << lane;
     }
     return bits;
   }
 
-  // The n bits from `index`, for n in [1, 32], and anything above them.
-  TM_INLINE uint32_t bits(uint64_t index, int n) const {
-    const int skipped = index % kBlock;
-    uint64_t block = index / kBlock, found = 0;
-    int done = 0;
-    TM_UNROLL(1)
-    do {
-      found = found >> kBlock | uint64_t{block_bits(block++)} << (64 - kBlock);
-      done += kBlock;
-    } while (done < skipped + n);
-    return found >> (64 - done + skipped);
-  }
+  // Stored, or nvcc would work them out again for every block.
+  Philox::Key keys_[Philox::kRounds];
+  uint32_t past_, short_of_;
+  uint32_t overflowed_;  // All ones when `high + 1` does not fit a half.
 };
 
 // A rule whose seed may still lie in the memory of the device that will apply it.
@@ -114,7 +144,7 @@ struct SeededRule {
 
   TM_INLINE KeepRule load() const {
     KeepRule loaded = rule;
-    if (seed) loaded.seed = *seed;
+    if (seed) loaded.set_seed(*seed);
     return loaded;
   }
 };

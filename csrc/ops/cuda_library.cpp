@@ -62,7 +62,7 @@ class CudaGpu final : public Gpu {
         generator, at::cuda::detail::getDefaultCUDAGenerator());
     const std::lock_guard<std::mutex> lock(source->mutex_);
     const at::PhiloxCudaState state = source->philox_cuda_state(4);
-    const Philox random = Philox::of(state.seed_.val, state.offset_.val / 4, 0);
+    const Philox random(state.seed_.val, state.offset_.val / 4, 0);
     const uint64_t bits = uint64_t{random.word[0]} << 32 | random.word[1];
     return bits % UINT64_MAX + static_cast<uint64_t>(INT64_MIN);
   }

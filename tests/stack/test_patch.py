@@ -46,7 +46,7 @@ def test_the_root_is_patched_and_shared_dims_are_not_unpatched():
 
 def lora_model(device="cpu", dtype=torch.float32, **options):
     base = nn.Sequential(nn.Linear(32, 24), nn.Tanh(), nn.Linear(24, 8)).to(device, dtype)
-    options = {"r": 4, "lora_dropout": 0.25, "init_lora_weights": False} | options
+    options = {"r": 4, "lora_alpha": 6, "lora_dropout": 0.25, "init_lora_weights": False} | options
     return peft.get_peft_model(base, peft.LoraConfig(target_modules=["0", "2"], **options))
 
 
@@ -67,10 +67,11 @@ def output_and_gradients(model, x):
 
 
 @pytest.mark.parametrize(
-    "state", ["plain", "two adapters", "merged", "disabled", "no dropout", "hooked"]
+    "state", ["plain", "two adapters", "merged", "disabled", "no dropout", "hooked", "biased"]
 )
 def test_lora_gives_what_peft_gives(device, state):
-    model = lora_model(device, lora_dropout=0 if state == "no dropout" else 0.25)
+    options = {"no dropout": {"lora_dropout": 0}, "biased": {"lora_bias": True}}
+    model = lora_model(device, **options.get(state, {}))
     if state == "two adapters":
         model.add_adapter(
             "other",
