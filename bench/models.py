@@ -71,7 +71,14 @@ def _compile_layers(model: torch.nn.Module) -> None:
             module.compile(dynamic=False)
 
 
-def _compare(make: Callable[[], Setup], compiled: bool) -> Row:
+def _compile_whole(model: torch.nn.Module) -> None:
+    model.compile(dynamic=False)
+
+
+_MODES = {"eager": None, "compiled by layer": _compile_layers, "compiled whole": _compile_whole}
+
+
+def _compare(make: Callable[[], Setup], compiled: Callable[[torch.nn.Module], None] | None) -> Row:
     torch.compiler.reset()
     with torch.device("cuda"):
         setup = make()
@@ -90,7 +97,7 @@ def _compare(make: Callable[[], Setup], compiled: bool) -> Row:
 
     if compiled:
         for model in models.values():
-            _compile_layers(model)
+            compiled(model)
     times = measure.median_times({k: partial(step, m) for k, m in models.items()}, "cuda", rounds=5)
     row: Row = {}
     for name, model in models.items():
@@ -138,9 +145,11 @@ def _override_overhead(device: str) -> Row:
 def runs(device: str) -> Iterator[tuple[str, Callable[[], Row]]]:
     yield "an MLP under override()", partial(_override_overhead, device)
     if device == "cuda":
-        for mode in ("eager", "compiled"):
+        for mode, compiled in _MODES.items():
             for name, make in _SETUPS.items():
-                yield f"{name}, {mode}", partial(_compare, make, mode == "compiled")
+                # Llama's layers keep the GPU busy as they are, and 22 of them compile slowly.
+                if compiled is not _compile_whole or "Llama" not in name:
+                    yield f"{name}, {mode}", partial(_compare, make, compiled)
 
 
 def describe(row: Row) -> str:

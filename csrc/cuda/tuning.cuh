@@ -24,7 +24,7 @@ constexpr int kGatherElements = 8;
 
 // Rows of a thread's patch in channels_last dropout, at most 32. With odd extents, each column of a
 // patch costs one Philox call more.
-constexpr int kTransposedRows = 32;
+constexpr int kTransposedRows = 16;
 
 // Data that one warp of compress or merge passes through shared memory.
 constexpr int kSliceBytes = 4096;
