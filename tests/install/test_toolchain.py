@@ -1,6 +1,7 @@
 """Finding compilers, choosing GPU architectures, and the command line."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -52,7 +53,16 @@ def test_a_mismatched_nvcc(cuda_13, tmp_path, monkeypatch):
 def test_nvcc_from_pypi_is_found(cuda_13, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     home = make_toolkit(tmp_path / "nvidia" / "cu13", "13.2")
-    assert toolchain.find_toolkit() == toolchain.Toolkit(home, "13.2")
+    assert (toolchain.find_toolkit().home, toolchain.find_toolkit().version) == (home, "13.2")
+
+
+def test_nvcc_from_pypi_finds_the_runtime_in_torchs_environment(cuda_13, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "inner"), str(tmp_path / "outer")])
+    inner, outer = (make_toolkit(Path(entry, "nvidia", "cu13"), "13.0") for entry in sys.path)
+    (inner / "include" / "cuda_runtime.h").unlink()
+    (outer / "bin" / "nvcc").unlink()
+    toolkit = toolchain.find_toolkit()
+    assert (toolkit.home, toolkit.find("include/cuda_runtime.h").parents[1]) == (inner, outer)
 
 
 @pytest.mark.cuda

@@ -45,8 +45,8 @@ def compile_library(library: recipe.Recipe, targets: tuple[str, ...], folder: Pa
         "sources": [
             f"/proc/self/cwd/{path.relative_to(folder)}" for path in _stage_sources(library, folder)
         ],
-        "extra_cflags": recipe.CXX_FLAGS,
-        "extra_cuda_cflags": recipe.NVCC_FLAGS + architectures.nvcc_flags(targets),
+        "extra_cflags": [*recipe.CXX_FLAGS, "-Icuda_runtime"],
+        "extra_cuda_cflags": [*recipe.NVCC_FLAGS, "-Icuda_runtime", *architectures.nvcc_flags(targets)],
         "extra_ldflags": [*recipe.LINK_FLAGS, "-L."],
     }
     if library is recipe.CUDA:
@@ -79,6 +79,8 @@ def _stage_sources(library: recipe.Recipe, folder: Path) -> list[Path]:
 
 
 def _stage_toolkit(toolkit: toolchain.Toolkit, folder: Path) -> str:
+    if header := toolkit.find("include/cuda_runtime.h"):
+        (folder / "cuda_runtime").symlink_to(header.parent)
     # PyPI's runtime comes without the unversioned name that -lcudart looks for.
     if runtime := toolkit.find("lib*/libcudart.so*"):
         (folder / "libcudart.so").symlink_to(runtime)

@@ -21,14 +21,17 @@ class BuildError(RuntimeError):
 class Toolkit:
     home: Path
     version: str
+    # PyPI's runtime lies with torch, which may be in another environment than PyPI's nvcc.
+    other_parts: tuple[Path, ...] = ()
 
     def find(self, *patterns: str) -> Path | None:
         """The first match in the toolkit, whether NVIDIA, PyPI, conda or Debian laid it out."""
         matches = (
             path
             for pattern in patterns
+            for part in (self.home, *self.other_parts)
             for layout in ("", "targets/*/")
-            for path in sorted(self.home.glob(layout + pattern))
+            for path in sorted(part.glob(layout + pattern))
         )
         return next(matches, None)
 
@@ -49,15 +52,17 @@ def find_toolkit() -> Toolkit:
     if torch.version.cuda is None:
         raise BuildError(f"torch {torch.__version__} has no CUDA. Install a CUDA build of torch.")
     major = torch.version.cuda.split(".")[0]
+    from_pypi = tuple(Path(entry, "nvidia", f"cu{major}").absolute() for entry in sys.path)
     if chosen := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
         homes = [Path(chosen)]
     else:
-        homes = [Path(entry, "nvidia", f"cu{major}") for entry in sys.path]
+        homes = list(from_pypi)
         if nvcc := shutil.which("nvcc"):
             homes.append(Path(nvcc).resolve().parents[1])
         homes.append(Path("/usr/local/cuda"))
 
-    found = [toolkit for home in homes if (toolkit := _toolkit_at(home))]
+    candidates = (_toolkit_at(home, from_pypi if home in from_pypi else ()) for home in homes)
+    found = [toolkit for toolkit in candidates if toolkit]
     for toolkit in found:
         if toolkit.version.split(".")[0] == major:
             return toolkit
@@ -72,11 +77,11 @@ def find_toolkit() -> Toolkit:
     )
 
 
-def _toolkit_at(home: Path) -> Toolkit | None:
+def _toolkit_at(home: Path, other_parts: tuple[Path, ...]) -> Toolkit | None:
     nvcc = shutil.which("nvcc", path=home / "bin")
     if nvcc is None:
         return None
     banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout
     release = re.search(r"release (\d+\.\d+)", banner)
-    toolkit = Toolkit(home.absolute(), release[1]) if release else None
+    toolkit = Toolkit(home.absolute(), release[1], other_parts) if release else None
     return toolkit if toolkit and toolkit.find("include/cuda_runtime.h") else None
