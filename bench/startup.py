@@ -29,7 +29,7 @@ def _cold(device: str) -> Row:
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-m", "torchmask", "build", "--only", device]
         start = time.perf_counter()
-        environment = os.environ | {"TORCH_EXTENSIONS_DIR": cache}
+        environment = os.environ | {"TORCH_EXTENSIONS_DIR": cache, "CCACHE_DISABLE": "1"}
         subprocess.run(command, env=environment, check=True, capture_output=True)
         return _row(time.perf_counter() - start, 90)
 

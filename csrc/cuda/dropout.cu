@@ -102,6 +102,7 @@ __global__ __launch_bounds__(kThreads, tuning::kDropoutThreads / kThreads) void 
 // is [outer, length, inner], and the stream advances by one along `length`.
 struct Transposed {
   int64_t length, inner, threads;
+  int patch_rows;
   Divider patches_across, patches_along;
 };
 
@@ -111,13 +112,13 @@ __global__
 __launch_bounds__(kThreads, tuning::kDropoutThreads / kThreads) void transposed_dropout_kernel(
     const __grid_constant__ Dropout<Type, Type, Flat> op, const __grid_constant__ job::Draws draws,
     const Transposed shape) {
-  constexpr int kRows = tuning::kTransposedRows, kBatch = tuning::kTransposedVectors;
+  constexpr int kBatch = tuning::kTransposedVectors;
   if (grid_thread() >= shape.threads) return;
   const auto across = shape.patches_across.divide(grid_thread());
   const auto along = shape.patches_along.divide(across.quotient);
-  const int64_t row = along.remainder * kRows;
+  const int64_t row = along.remainder * shape.patch_rows;
   int64_t i = (along.quotient * shape.length + row) * shape.inner + across.remainder * N;
-  int rows = overlap(row, kRows, shape.length);
+  int rows = overlap(row, shape.patch_rows, shape.length);
 
   decltype(op.template load<N>(0, Whole{})) loaded[kBatch];
   const auto load_batch = [&] {
@@ -165,9 +166,11 @@ bool try_transposed(const job::Dropout& job, const Queue& queue) {
     constexpr int kWide = kPerVector<BitsOf<Type>>;
     const int width = op.aligned && stream.sizes[0].value() % kWide == 0 ? kWide : 1;
     const int64_t length = stream.sizes[d].value();
-    const int64_t along = ceil_div(length, tuning::kTransposedRows);
-    const Transposed shape{length, inner, job.numel / length / width * along,
-                           Divider(inner / width), Divider(along)};
+    const int rows = length % KeepRule::kBlock == 0 ? KeepRule::kBlock : tuning::kOddPatchRows;
+    const int64_t along = ceil_div(length, rows);
+    const Transposed shape{
+        length,        inner, job.numel / length / width * along, rows, Divider(inner / width),
+        Divider(along)};
     launch(queue,
            width == 1 ? transposed_dropout_kernel<Type, 1> : transposed_dropout_kernel<Type, kWide>,
            ceil_div(shape.threads, kThreads), op, job.draws, shape);

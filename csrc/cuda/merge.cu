@@ -104,21 +104,19 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(
 #pragma unroll
   for (int u = 0; u < kVectors; ++u) {
     const int offset = (u * kWarp + lane()) * N;
-    int places[N] = {};
-    uint32_t bits = 0;
+    uint32_t owners[N] = {};  // The rank and the bits of the source that holds each element.
 #pragma unroll
     for (int s = 0; s < kSources; ++s) {
       if (!present(s)) continue;
-      VectorBits picks = trues[s].template at<N>(first, offset);
-      bits |= picks.bits;
+      const VectorBits picks = trues[s].template at<N>(first, offset);
 #pragma unroll
       for (int e = 0; e < N; ++e) {
-        if (picks.bits >> e & 1) places[e] = picks.rank++;
+        if (picks.bits >> e & 1) owners[e] = picks.rank << 16 | picks.bits;
       }
     }
 #pragma unroll
     for (int e = 0; e < N; ++e) {
-      if (bits >> e & 1) merged[u].set(e, stage[places[e]]);
+      if (owners[e]) merged[u].set(e, stage[(owners[e] >> 16) + __popc(owners[e] & low_bits(e))]);
     }
     const int valid = unchanged >> u & 1 ? 0 : greater(0, lesser(N, length - offset));
     op.output.store(origin + offset, valid, merged[u]);

@@ -22,9 +22,9 @@ constexpr int kSumVectors = 8;
 constexpr int kVisitElements = 8;
 constexpr int kGatherElements = 8;
 
-// Rows of a thread's patch in channels_last dropout, at most 32. With odd extents, each column of a
-// patch costs one Philox call more.
-constexpr int kTransposedRows = 16;
+// Rows of a thread's patch in channels_last dropout with odd extents, at most 32. Memory favours
+// short patches, but there each of a patch's columns costs one Philox call more.
+constexpr int kOddPatchRows = 16;
 
 // Data that one warp of compress or merge passes through shared memory.
 constexpr int kSliceBytes = 4096;
