@@ -45,11 +45,16 @@ TM_LANES(64)
 template <class T>
 constexpr int kStep = 64 / sizeof(T);
 
-TM_AVX512 uint64_t first_lanes(int n) { return _bzhi_u64(~uint64_t{0}, n); }
+// A vector, or as much of one as lies before `end`. Only the last is masked, because Zen 5 streams
+// masked accesses at a fraction of its speed.
+template <class T>
+TM_AVX512 __m512i load(const T* p, const T* end) {
+  return end - p >= kStep<T> ? _mm512_loadu_si512(p) : Lanes<T>::load(_bzhi_u64(-1, end - p), p);
+}
 
 template <class T>
-TM_AVX512 uint64_t valid_lanes(int i, int n) {
-  return first_lanes(lesser(kStep<T>, n - i));
+TM_AVX512 void store(T* p, const T* end, __m512i v) {
+  end - p >= kStep<T> ? _mm512_storeu_si512(p, v) : Lanes<T>::store(_bzhi_u64(-1, end - p), p, v);
 }
 
 template <class T>
@@ -63,7 +68,7 @@ TM_AVX512 void pack(const T* in, int n, uint64_t significant, uint64_t* bits) {
   for (int first = 0; first < n; first += 64) {
     uint64_t word = 0;
     for (int i = first; i < lesser(first + 64, n); i += kStep<T>) {
-      word |= Lanes<T>::test(Lanes<T>::load(valid_lanes<T>(i, n), in + i), wanted) << (i - first);
+      word |= Lanes<T>::test(load(in + i, in + n), wanted) << (i - first);
     }
     bits[first / 64] = word;
   }
@@ -73,12 +78,11 @@ TM_AVX512 void pack(const T* in, int n, uint64_t significant, uint64_t* bits) {
 template <class T>
 TM_AVX512 void compress(const T* in, const uint64_t* bits, int n, int count, T* out) {
   if (generic::is_sparse(count, n)) return generic::compress(in, bits, n, count, out);
+  const T* end = out + count;
   for (int i = 0; i < n; i += kStep<T>) {
     const uint64_t step = step_bits<T>(bits, i);
-    const int found = popcount(step);
-    Lanes<T>::store(first_lanes(found), out,
-                    Lanes<T>::compress(step, Lanes<T>::load(step, in + i)));
-    out += found;
+    store(out, end, Lanes<T>::compress(step, load(in + i, in + n)));
+    out += popcount(step);
   }
 }
 
@@ -86,32 +90,30 @@ template <class T>
 TM_AVX512 void expand(const T* values, const T* base, const uint64_t* bits, int n, int count,
                       T* out) {
   if (generic::is_sparse(count, n)) return generic::expand(values, base, bits, n, count, out);
+  const T* end = values + count;
   for (int i = 0; i < n; i += kStep<T>) {
-    const uint64_t step = step_bits<T>(bits, i), valid = valid_lanes<T>(i, n);
-    const int found = popcount(step);
-    const __m512i next = Lanes<T>::load(first_lanes(found), values);
-    Lanes<T>::store(valid, out + i, Lanes<T>::expand(step, next, Lanes<T>::load(valid, base + i)));
-    values += found;
+    const uint64_t step = step_bits<T>(bits, i);
+    store(out + i, out + n, Lanes<T>::expand(step, load(values, end), load(base + i, base + n)));
+    values += popcount(step);
   }
 }
 
 template <class T>
 TM_AVX512 void blend(T value, const T* base, const uint64_t* bits, int n, T* out) {
   for (int i = 0; i < n; i += kStep<T>) {
-    const uint64_t valid = valid_lanes<T>(i, n);
-    const __m512i old = Lanes<T>::load(valid, base + i);
-    Lanes<T>::store(valid, out + i, Lanes<T>::blend(step_bits<T>(bits, i), value, old));
+    store(out + i, out + n,
+          Lanes<T>::blend(step_bits<T>(bits, i), value, load(base + i, base + n)));
   }
 }
 
 TM_AVX512 void positions(const uint64_t* bits, int n, int count, int64_t first, int64_t* out) {
   if (generic::is_sparse(count, n)) return generic::positions(bits, n, count, first, out);
   __m512i places = _mm512_set1_epi64(first) + _mm512_setr_epi64(0, 1, 2, 3, 4, 5, 6, 7);
+  auto *next = reinterpret_cast<uint64_t*>(out), *end = next + count;
   for (int i = 0; i < n; i += 8, places += _mm512_set1_epi64(8)) {
     const uint64_t step = step_bits<uint64_t>(bits, i);
-    const int found = popcount(step);
-    Lanes<uint64_t>::store(first_lanes(found), out, Lanes<uint64_t>::compress(step, places));
-    out += found;
+    store(next, end, Lanes<uint64_t>::compress(step, places));
+    next += popcount(step);
   }
 }
 
