@@ -6,7 +6,7 @@ from html import escape
 from bench.case import Row
 
 _SERIES = {"stock torch": "#c9ccd1", "best peer": "#7d8590", "torchmask": "#d9480f"}
-_WIDTH, _LABELS, _TOP, _BAR, _GROUP = 760, 270, 62, 10, 42
+_WIDTH, _LABELS, _TOP, _BAR, _GROUP = 800, 310, 62, 10, 42
 
 
 def _text(x: float, y: float, text: str, attributes: str = "") -> str:
