@@ -38,11 +38,12 @@ test-torch-range:
 	$(MAKE) test cuda-library VENV=.venv-$(OLDEST_TORCH) TORCH=$(OLDEST_TORCH)
 	$(MAKE) test cuda-library VENV=.venv-$(NEWEST_TORCH) TORCH=$(NEWEST_TORCH)
 
-sanitize-cpu: export TORCH_EXTENSIONS_DIR = $(abspath $(VENV))/sanitized
-sanitize-cpu: $(VENV)/has-test
-	CXX="$(CURDIR)/tests/sanitizing-c++" $(python) -m torchmask build --only cpu
+sanitized = TORCH_EXTENSIONS_DIR="$(abspath $(VENV))/sanitized" CXX="$(CURDIR)/tests/sanitizing-c++" \
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0 $(pytest) --capture=sys -m "not cuda and not slow" \
+	ASAN_OPTIONS=detect_leaks=0
+sanitize-cpu: $(VENV)/has-test
+	$(sanitized) $(python) -m torchmask build --only cpu
+	$(sanitized) $(pytest) --capture=sys -m "not cuda and not slow" \
 	tests/dropout tests/masks tests/take tests/stress
 
 # Without torch's caching allocator, each tensor has bounds that the tools can see.
