@@ -110,7 +110,9 @@ def test_eight_ranks_on_a_cold_cache(sources):
 
 
 def test_a_venv_that_is_not_activated(sources, tmp_path):
-    process = run_python(LOAD, sources, python=make_venv(tmp_path / "my venv"), PATH=os.defpath)
+    (tmp_path / "ninja").symlink_to("/bin/false")  # Hides any that the system has.
+    path = os.pathsep.join([str(tmp_path), os.defpath])
+    process = run_python(LOAD, sources, python=make_venv(tmp_path / "my venv"), PATH=path)
     assert process.stdout == "42\n", process.stderr
 
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -31,10 +32,10 @@ def check_tools(library: recipe.Recipe) -> None:
 
 
 def compile_library(library: recipe.Recipe, targets: tuple[str, ...], folder: Path) -> Path:
-    import ninja
-
+    # The environment that holds ninja may not be activated, or even be this interpreter's own.
+    ninja = [file.locate().parent for file in metadata.files("ninja") or () if file.name == "ninja"]
     environment = os.environ | {
-        "PATH": os.pathsep.join([ninja.BIN_DIR, os.environ.get("PATH", os.defpath)]),
+        "PATH": os.pathsep.join([*map(str, ninja), os.environ.get("PATH", os.defpath)]),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }
     # Beyond one job a core, compilers only crowd each other out of memory.
