@@ -16,7 +16,7 @@ import torchmask as tm
 
 
 def test_threads_each_on_its_own_stream(device):
-    samples = [programs.inputs(device, 3000 + k, torch.float64) for k in range(6)]
+    samples = [programs.inputs(device, 1100 + k, torch.float64) for k in range(6)]
 
     def everything(args):
         return [value_and_gradient(program, *args) for program in programs.ALL.values()]
