@@ -1,9 +1,13 @@
+import os
+
 import pytest
 import torch
 
 import torchmask
 
 pytest.register_assert_rewrite("support")
+# Inductor would probe each instruction set in a subprocess, which takes minutes on a busy host.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 
 def pytest_collection_modifyitems(items):

@@ -86,13 +86,24 @@ struct TileBits {
 
   // Elements [first, first + n) of a walk over stored bits that starts at bit `origin`.
   void read(const uint64_t* stored, int64_t origin, const Layout& layout, int64_t first, int n) {
-    const StoredBits bits{stored};
-    for (int i = 0; i < n; i += 32) {
-      const uint64_t half =
-          read_bits(layout, first + i, lesser(32, n - i),
-                    [&](int64_t at, int count) { return bits(origin + at, count); });
-      words[i / 64] |= half << (i % 64);
-    }
+    const auto bit = [&](uint64_t at) { return stored[at / 64] >> at % 64 & 1; };
+    for_each_run(layout, first, n, [&](int64_t done, Run run) {
+      const unsigned end = done + run.length;
+      uint64_t at = origin + run.offset;
+      for (unsigned i = done, count; i < end; i += count, at += count * run.stride) {
+        count = lesser(end - i, 64 - i % 64);  // As far as the end of a word.
+        uint64_t found = 0;
+        if (run.stride == 0) {
+          found = -bit(at);
+        } else if (run.stride == 1) {
+          found = stored[at / 64] >> at % 64;
+          if (at % 64 + count > 64) found |= stored[at / 64 + 1] << (64 - at % 64);
+        } else {
+          for (unsigned k = 0; k < count; ++k) found |= bit(at + k * run.stride) << k;
+        }
+        words[i / 64] |= (found & ~uint64_t{0} >> (64 - count)) << i % 64;
+      }
+    });
   }
 
   void read(const MaskView& mask, int64_t first, int n) {
