@@ -22,14 +22,14 @@ def test_example(path, device, capsys, monkeypatch):
     assert "agrees with torch" in capsys.readouterr().out
 
 
-def sessions(page):
+def code_in(page):
     return "\n".join(re.findall(r"```pycon\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-@pytest.mark.parametrize("page", list(filter(sessions, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.name)
 def test_code_in_the_docs(page):
     names = {"torch": torch, "tm": tm}
-    test = doctest.DocTestParser().get_doctest(sessions(page), names, page.name, None, 0)
+    test = doctest.DocTestParser().get_doctest(code_in(page), names, page.name, None, 0)
     result = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(test)
     assert result.attempted > 0
     assert result.failed == 0

@@ -22,8 +22,7 @@ def to_build() -> tuple[str, ...]:
 
     if os.environ.get("TORCH_CUDA_ARCH_LIST", "native") in ("", "native") and not of_visible_gpus():
         raise BuildError(
-            "no GPU is visible, so name the ones to build for, as in "
-            'TORCH_CUDA_ARCH_LIST="8.0 9.0"'
+            'no GPU is visible, so name the ones to build for, as in TORCH_CUDA_ARCH_LIST="8.0 9.0"'
         )
     targets = [flag.rpartition("code=")[2] for flag in cpp_extension._get_cuda_arch_flags()]
     supported = tuple(target for target in targets if _number(target) >= OLDEST)

@@ -33,9 +33,9 @@ def check_tools(library: recipe.Recipe) -> None:
 
 def compile_library(library: recipe.Recipe, targets: tuple[str, ...], folder: Path) -> Path:
     # The environment that holds ninja may not be activated, or even be this interpreter's own.
-    ninja = [file.locate().parent for file in metadata.files("ninja") or () if file.name == "ninja"]
+    ninja = [file.locate() for file in metadata.files("ninja") or () if file.name == "ninja"]
     environment = os.environ | {
-        "PATH": os.pathsep.join([*map(str, ninja), os.environ.get("PATH", os.defpath)]),
+        "PATH": os.pathsep.join([*map(os.path.dirname, ninja), os.environ.get("PATH", os.defpath)]),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }
     # Beyond one job a core, compilers only crowd each other out of memory.
@@ -47,7 +47,11 @@ def compile_library(library: recipe.Recipe, targets: tuple[str, ...], folder: Pa
             f"/proc/self/cwd/{path.relative_to(folder)}" for path in _stage_sources(library, folder)
         ],
         "extra_cflags": [*recipe.CXX_FLAGS, "-Icuda_runtime"],
-        "extra_cuda_cflags": [*recipe.NVCC_FLAGS, "-Icuda_runtime", *architectures.nvcc_flags(targets)],
+        "extra_cuda_cflags": [
+            *recipe.NVCC_FLAGS,
+            "-Icuda_runtime",
+            *architectures.nvcc_flags(targets),
+        ],
         "extra_ldflags": [*recipe.LINK_FLAGS, "-L."],
     }
     if library is recipe.CUDA:
