@@ -63,6 +63,11 @@ void run(const job::Merge& job) {
   with_element(job.element_size, [&](auto element) {
     using T = decltype(element);
     const int64_t numel = job.sources[0].mask.numel;
+    // Read in place of a background. Filling the output first would stall on its cache misses.
+    alignas(64) T constants[kTile];
+    if (!job.background.view.data) {
+      std::fill_n(constants, overlap(0, kTile, numel), element_of<T>(job.background.constant));
+    }
     for_each_tile(job.outer, numel, sizeof(T), [&](int64_t o, int64_t tile, int64_t first, int n) {
       T* out = static_cast<T*>(job.output) + o * numel + first;
       const auto merge_over = [&](const T* base) {
@@ -85,8 +90,7 @@ void run(const job::Merge& job) {
       if (job.background.view.data) {
         merge_over(Tile<T>(job.background.view, o * numel + first, n).read());
       } else {
-        std::fill_n(out, n, element_of<T>(job.background.constant));
-        merge_over(out);
+        merge_over(constants);
       }
     });
   });
