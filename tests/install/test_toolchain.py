@@ -1,5 +1,6 @@
 """Finding compilers, choosing GPU architectures, and the command line."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -32,10 +33,18 @@ def make_toolkit(home, version):
     return home
 
 
-def test_a_missing_cxx(monkeypatch):
-    monkeypatch.setenv("CXX", "missing++")
-    with pytest.raises(RuntimeError, match=r"'missing\+\+' was not found. Install g\+\+"):
+@pytest.mark.parametrize("cxx", ["missing++", "env c++", "it's", ""])
+def test_a_cxx_that_names_no_program(monkeypatch, cxx):
+    monkeypatch.setenv("CXX", cxx)
+    with pytest.raises(RuntimeError, match=re.escape(f"{cxx!r} was not found. Install g++")):
         toolchain.find_cxx()
+
+
+def test_a_cxx_whose_path_has_a_space(tmp_path, monkeypatch):
+    cxx = tmp_path / "my c++"
+    cxx.touch(mode=0o755)
+    monkeypatch.setenv("CXX", str(cxx))
+    assert toolchain.find_cxx() == str(cxx)
 
 
 def test_a_missing_nvcc(cuda_13, tmp_path, monkeypatch):

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -37,12 +36,13 @@ class Toolkit:
 
 
 def find_cxx() -> str:
-    command = os.environ.get("CXX") or "c++"
-    path = shutil.which(shlex.split(command)[0])
+    """As torch reads CXX: one program, with no arguments."""
+    program = os.environ.get("CXX", "c++")
+    path = shutil.which(program)
     if path is None:
         raise BuildError(
-            f"the C++ compiler {command!r} was not found. Install g++ (on Debian and Ubuntu: "
-            "apt install g++), or set CXX to a compiler that has OpenMP."
+            f"the C++ compiler {program!r} was not found. Install g++ (on Debian and Ubuntu: "
+            "apt install g++), or set CXX to the name or path of one compiler that has OpenMP."
         )
     return path
 
