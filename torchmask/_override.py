@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchmask import _dropout, _masks, _take
+from torchmask._native import call
 
 # Below this many elements a gather is all overhead, and torch's is less.
 _SMALL_GATHER = 1 << 18
@@ -79,10 +80,6 @@ def _may_be_recomputed() -> bool:
     return in_function_forward or under_hooks or in_backward
 
 
-def _is_writable(tensor: Tensor) -> bool:
-    return 0 not in tensor.stride()
-
-
 def _route_dropout(function: _Route) -> _Route:
     def route(input: Tensor, *args: Any, **kwargs: Any) -> Any:
         return function(input, *args, **kwargs) if input.dtype in _REALS else None
@@ -91,14 +88,16 @@ def _route_dropout(function: _Route) -> _Route:
 
 
 def _masked_fill_(input: Tensor, mask: Tensor, value: Any) -> Tensor | None:
-    return _masks.masked_fill_(input, mask, value) if _is_writable(input) else None
+    return None if call("may_overlap", input) else _masks.masked_fill_(input, mask, value)
 
 
 def _masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return _masks.masked_scatter(input, mask, source, check=False)
 
 
-def _masked_scatter_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+def _masked_scatter_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor | None:
+    if call("may_overlap", input):
+        return None
     return _masks.masked_scatter_(input, mask, source, check=False)
 
 

@@ -1,5 +1,6 @@
 #include "../support/autograd.h"
 #include "../support/backend.h"
+#include "../support/in_place.h"
 #include "primitives.h"
 
 namespace torchmask {

@@ -1,6 +1,7 @@
 // The primitive that puts one value at the trues of a mask.
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
+#include "../support/in_place.h"
 #include "primitives.h"
 
 namespace torchmask {

@@ -3,6 +3,7 @@
 
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
+#include "../support/in_place.h"
 #include "../take/primitives.h"
 #include "primitives.h"
 

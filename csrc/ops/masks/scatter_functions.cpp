@@ -1,6 +1,7 @@
 // The functions that write at the trues of a mask: fill, scatter, decompress and unmask.
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
+#include "../support/in_place.h"
 #include "mask.h"
 
 namespace torchmask {

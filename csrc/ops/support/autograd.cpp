@@ -1,6 +1,5 @@
 #include "autograd.h"
 
-#include <ATen/MemoryOverlap.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
@@ -101,27 +100,6 @@ Tensor record(const char* name, TensorList inputs, TensorList saved,
 bool is_plain(const Tensor& tensor) {
   return !at::isTensorSubclassLike(tensor) &&
          !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
-}
-
-bool can_write_directly(const char* op, const Tensor& target, TensorList others) {
-  const auto is_simple = [](const Tensor& tensor) {
-    return is_plain(tensor) && !tensor.is_conj() && !tensor.is_neg() && !has_tangent(tensor);
-  };
-  if (!is_simple(target)) return false;
-  TORCH_CHECK(at::has_internal_overlap(target) != at::MemOverlap::Yes, op,
-              ": several elements of input share one memory location, so it cannot be changed in "
-              "place; clone() it first");
-  TORCH_CHECK(!target.is_inference() || c10::InferenceMode::is_enabled(), op,
-              ": an inference tensor cannot be changed in place outside inference mode");
-  autograd::check_inplace(target, requires_grad(target) || requires_grad(others));
-  return std::all_of(others.begin(), others.end(), [&](const Tensor& other) {
-    return !other.defined() || (is_simple(other) && !share_memory(target, other));
-  });
-}
-
-void mark_changed(const Tensor& target) {
-  target.mutable_data_ptr();  // Gives a copy-on-write tensor memory of its own.
-  autograd::impl::bump_version(target);
 }
 
 }  // namespace torchmask

@@ -1,0 +1,65 @@
+#include "in_place.h"
+
+#include <ATen/functorch/BatchedTensorImpl.h>
+#include <torch/csrc/autograd/VariableTypeUtils.h>
+
+#include "autograd.h"
+#include "tensors.h"
+
+namespace torchmask {
+namespace {
+
+// With the dims that vmap hides.
+const Tensor& unwrapped(const Tensor& tensor) {
+  const auto* batched = at::functorch::maybeGetBatchedImpl(tensor);
+  return batched ? unwrapped(batched->value()) : tensor;
+}
+
+// Whether some dim's stride fails to clear the dims inside it. torch's own test sees only a stride
+// of 0, but in unfold's windows too, one element's old value would overwrite another's new one.
+bool may_overlap(const Tensor& wrapped) {
+  const Tensor& tensor = unwrapped(wrapped);
+  if (is_surely_contiguous(tensor)) return false;
+  const Shape sizes = tensor.sym_sizes(), strides = tensor.sym_strides();
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    if (!TORCH_GUARD_OR_FALSE(sizes[d].sym_gt(1))) continue;
+    SymInt reach = 0;
+    for (size_t inner = 0; inner < sizes.size(); ++inner) {
+      if (inner != d && TORCH_GUARD_OR_FALSE(strides[inner].sym_le(strides[d]))) {
+        reach += (sizes[inner] - 1) * strides[inner];
+      }
+    }
+    if (TORCH_GUARD_OR_FALSE(strides[d].sym_le(reach))) return true;
+  }
+  return false;
+}
+
+bool is_simple(const Tensor& tensor) {
+  return is_plain(tensor) && !tensor.is_conj() && !tensor.is_neg() && !has_tangent(tensor);
+}
+
+}  // namespace
+
+bool can_write_directly(const char* op, const Tensor& target, TensorList others) {
+  TORCH_CHECK(!may_overlap(target), op,
+              ": several elements of input may share one memory location, as after expand() or "
+              "unfold(), so it cannot be changed in place; clone() it first");
+  if (!is_simple(target)) return false;
+  TORCH_CHECK(!target.is_inference() || c10::InferenceMode::is_enabled(), op,
+              ": an inference tensor cannot be changed in place outside inference mode");
+  torch::autograd::check_inplace(target, requires_grad(target) || requires_grad(others));
+  return std::all_of(others.begin(), others.end(), [&](const Tensor& other) {
+    return !other.defined() || (is_simple(other) && !share_memory(target, other));
+  });
+}
+
+void mark_changed(const Tensor& target) {
+  target.mutable_data_ptr();  // Gives a copy-on-write tensor memory of its own.
+  torch::autograd::impl::bump_version(target);
+}
+
+TORCH_LIBRARY_FRAGMENT(torchmask, library) {
+  define_function(library, "may_overlap(Tensor tensor) -> bool", may_overlap);
+}
+
+}  // namespace torchmask
