@@ -150,6 +150,12 @@ def test_linear_of_degenerate_shapes(device, shape, rank):
     )
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (1, 3), (5, 1), (5, 3)])
+def test_linear_broadcasts_its_bias(device, shape):
+    x, weight = random((5, 8), FLOAT, device), random((3, 8), FLOAT, device)
+    check_linear(x, weight, random(shape, FLOAT, device))
+
+
 def test_linear_derivatives(device):
     inputs = leaf(2, 2, 3, device=device), leaf(2, 3, device=device), leaf(2, device=device)
     check_derivatives(lambda *args: tm.dropout_linear(*args, seed=42), *inputs)
@@ -183,7 +189,8 @@ def test_linear_saves_no_cast_copy_and_no_needless_input(device):
         (lambda x: tm.dropout_add(x, x.cfloat()), "must be real"),
         (lambda x: tm.dropout_add(x, x.to("meta")), "residual must be on"),
         (lambda x: tm.dropout_linear(x, x.T), r"\[2, 4\] and \[4, 2\]"),
-        (lambda x: tm.dropout_linear(x, x, x[0]), r"bias must have shape \[2\]"),
+        (lambda x: tm.dropout_linear(x, x, x[0]), r"bias of shape \[4\]"),
+        (lambda x: tm.dropout_linear(x, x, x.new_ones(3, 1, 2)), "must broadcast to"),
         (lambda x: tm.dropout_linear(x, x, x[:, 0].double()), "weight's dtype"),
         (lambda x: tm.dropout_linear(x, x.long()), "weight must be float16"),
     ],

@@ -168,20 +168,22 @@ Tensor dropout_linear(const Tensor& input, const Tensor& weight, const OptionalT
       " and ", weight.sym_sizes());
   const bool casts = autocast && weight.scalar_type() != at::kDouble;
   const ScalarType compute = casts ? *autocast : weight.scalar_type();
-  OptionalTensor ready_bias;
-  if (bias) {
-    check_real(op, "bias", *bias);
-    check_same_device(op, "bias", *bias, input);
-    TORCH_CHECK(casts || bias->scalar_type() == compute, op, ": bias must have the weight's dtype ",
-                compute, ", but has ", bias->scalar_type());
-    TORCH_CHECK(
-        bias->dim() <= 1 &&
-            (surely_equal(bias->sym_numel(), 1) || equal(bias->sym_numel(), weight.sym_size(0))),
-        op, ": bias must have shape [", weight.sym_size(0), "], but has ", bias->sym_sizes());
-    ready_bias = expand_to(*bias, weight.sym_size(0));
-  }
-  return dropout_product(input, weight, ready_bias, seed_for(input, seed, generator), p,
-                         job::DropoutProduct::kY, compute, compute);
+  const auto multiply = [&](const OptionalTensor& row_bias) {
+    return dropout_product(input, weight, row_bias, seed_for(input, seed, generator), p,
+                           job::DropoutProduct::kY, compute, compute);
+  };
+  if (!bias) return multiply(std::nullopt);
+
+  check_real(op, "bias", *bias);
+  check_same_device(op, "bias", *bias, input);
+  TORCH_CHECK(casts || bias->scalar_type() == compute, op, ": bias must have the weight's dtype ",
+              compute, ", but has ", bias->scalar_type());
+  const ShapeVector shape = replace_dims(input.sym_sizes(), input.dim() - 1, 1, weight.sym_size(0));
+  TORCH_CHECK(equal(broadcast(op, "the result", shape, "bias", bias->sym_sizes()), shape), op,
+              ": bias of shape ", bias->sym_sizes(), " must broadcast to the result's shape ",
+              Shape(shape));
+  if (bias->dim() > 1) return multiply(std::nullopt).add(bias->to(compute));
+  return multiply(expand_to(*bias, weight.sym_size(0)));
 }
 
 }  // namespace
