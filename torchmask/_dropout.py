@@ -274,4 +274,16 @@ def _seed_tensor(function: str, seed: Seed, device: torch.device | str | int | N
         seed = operator.index(seed)
     if not -(2**63) <= seed < 2**63:
         seed = (seed + 2**63) % 2**64 - 2**63
+        if torch.compiler.is_compiling():
+            tensor: Tensor = _opaque_full(torch.empty((), dtype=torch.int64, device=device), seed)
+            return tensor
     return torch.full((), seed, dtype=torch.int64, device=device)
+
+
+@torch.library.custom_op("torchmask::_opaque_full", mutates_args=())
+def _opaque_full(like: Tensor, value: int) -> Tensor:
+    """Keeps the arithmetic behind `value` in Python. In Inductor's kernels it overflows."""
+    return torch.full_like(like, value)
+
+
+_opaque_full.register_fake(lambda like, value: torch.empty_like(like))

@@ -185,3 +185,11 @@ def test_export_leaves_a_held_mask_usable(device):
     exported = torch.export.export(Select(), (x,)).module()
     for module in (exported, Select()):
         assert_same(module(x), x[mask])
+
+
+@pytest.mark.slow
+def test_a_changing_seed_may_exceed_int64(device):
+    x = torch.ones(512, device=device)
+    compiled = torch.compile(lambda x, seed: tm.dropout(x, seed=seed), fullgraph=True)
+    for seed in (1, 2, 2**63, 2**64 - 1, 2**64 + 5, -(2**63) - 1, 3):
+        assert_same(compiled(x, seed), tm.dropout(x, seed=seed))
