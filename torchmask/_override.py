@@ -15,6 +15,11 @@ from torchmask._native import call
 # Below this many elements a gather is all overhead, and torch's is less.
 _SMALL_GATHER = 1 << 18
 
+# The kernels take any strides up to this many dims.
+_MAX_DIMS = 16
+
+_MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
+
 _REALS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 # A route has the signature of torch's function. It gives None for a call that stays with torch.
@@ -53,15 +58,20 @@ class _Override(TorchFunctionMode):
 
 
 def _may_route(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if torch.compiler.is_compiling() or kwargs.get("out") is not None:
+    if _is_tracing() or kwargs.get("out") is not None:
         return False
     tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
     return all(map(_is_ordinary, tensors)) and not _may_be_recomputed()
 
 
+def _is_tracing() -> bool:
+    return torch.compiler.is_compiling() or torch._C._get_dispatch_mode(_MAKE_FX) is not None
+
+
 def _is_ordinary(tensor: Tensor) -> bool:
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.dim() <= _MAX_DIMS
         and tensor.layout == torch.strided
         and (tensor.is_cuda or tensor.is_cpu)
         and not (tensor.is_quantized or tensor.is_nested)

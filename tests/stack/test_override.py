@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from programs import inputs, value_and_gradient
 from support import assert_same, operators_called
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -99,3 +100,18 @@ def test_selected_rows_keep_their_memory_format(device):
     with tm.override():
         selected = x[rows]
     assert selected.stride() == x[rows].stride()
+
+
+def test_more_dims_than_the_kernels_take_stay_with_torch(device):
+    x = torch.randn([2] * 17, device=device).permute(*reversed(range(17)))
+    with tm.override():
+        selected = x.masked_select(x > 0)
+    assert_same(selected, x.masked_select(x > 0))
+
+
+def test_a_traced_function_stays_with_torch(device):
+    x, mask, _ = inputs(device)
+    with tm.override():
+        graph = make_fx(lambda x: x[mask])(x)
+    assert "torchmask" not in graph.code
+    assert_same(graph(x), x[mask])
