@@ -6,6 +6,7 @@ import torch
 from programs import value_and_gradient
 from support import assert_same, leaf
 from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -146,3 +147,23 @@ def test_a_generator_that_checkpointing_will_not_restore_is_warned_of(device):
     )
     with pytest.warns(UserWarning, match="Checkpointing restores only"):
         y.sum().backward()
+
+
+def test_a_mask_may_change_between_vmap_and_backward(device):
+    xs, mask = leaf(2, 3, device=device), torch.tensor([True, False, False], device=device)
+    ys = vmap(lambda x: tm.masked_fill(x, mask, 0))(xs)
+    mask.fill_(True)
+    assert torch.autograd.grad(ys.sum(), xs)[0].tolist() == [[0, 1, 1]] * 2
+
+
+def test_vmap_of_a_traced_fill(device):
+    x, mask, _ = programs.inputs(device)
+    graph, xs = make_fx(lambda x: tm.masked_fill(x, mask, 1))(x), torch.stack([x, -x])
+    assert_same(vmap(graph)(xs), xs.masked_fill(mask, 1))
+
+
+def test_a_mask_packed_in_inference_mode_serves_training(device):
+    with torch.inference_mode():
+        packed = tm.PackedMask(torch.tensor([True, False, True], device=device))
+    x = leaf(3, device=device)
+    assert torch.autograd.grad(tm.masked_select(x, packed).sum(), x)[0].tolist() == [1, 0, 1]

@@ -35,6 +35,7 @@ uint64_t significant_bits(ScalarType dtype) {
 }
 
 Tensor allocate_packed(int64_t masks, Shape shape, const Tensor& model) {
+  const c10::InferenceMode off(false);  // A PackedMask may outlive the mode, and then be saved.
   return allocate(PackedMask::buffer_size(product(shape)) * masks,
                   model.options().dtype(at::kLong));
 }

@@ -26,11 +26,12 @@ Tensor fill_masked(const Tensor& input, const Tensor& mask_tensor, OptionalShape
   value.check_zero_dim(op, "value");
 
   // Bytes that are read once, in order, are best left as they are. Bits are less to read again,
-  // and less for autograd to keep.
+  // and less for autograd to keep. A transform may hide that the input needs a gradient.
   mask.collapse();
-  const bool read_once =
-      surely_equal(product(mask.shape()), product(shape)) && is_surely_contiguous(mask_tensor) &&
-      (!in_place || is_surely_contiguous(input)) && !requires_grad({input, value.tensor});
+  const bool read_once = surely_equal(product(mask.shape()), product(shape)) &&
+                         is_surely_contiguous(mask_tensor) &&
+                         (!in_place || is_surely_contiguous(input)) &&
+                         !requires_grad({input, value.tensor}) && !is_transforming();
   const Tensor ready = read_once ? mask.on_device() : mask.packed(mask.shape());
   if (in_place && can_write_directly(op, input, {ready, value.tensor})) {
     fill_in_place(input, ready, mask.shape(), value.number, value.tensor);

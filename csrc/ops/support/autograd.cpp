@@ -97,9 +97,12 @@ Tensor record(const char* name, TensorList inputs, TensorList saved,
   return result;
 }
 
+bool is_transforming() {
+  return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+}
+
 bool is_plain(const Tensor& tensor) {
-  return !at::isTensorSubclassLike(tensor) &&
-         !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+  return !at::isTensorSubclassLike(tensor) && !is_transforming();
 }
 
 }  // namespace torchmask

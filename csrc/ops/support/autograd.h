@@ -45,6 +45,9 @@ Tensor differentiable(const char* name, TensorList inputs, TensorList saved, con
   return forward();
 }
 
+// Whether vmap or another of torch.func's transforms is running.
+bool is_transforming();
+
 // Whether a tensor is real memory that nothing is tracing or transforming.
 bool is_plain(const Tensor& tensor);
 
