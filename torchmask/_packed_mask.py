@@ -45,7 +45,7 @@ class PackedMask:
     def count_before(self, positions: Tensor | Sequence[int]) -> Tensor:
         """The number of trues before each flat position, which must lie in `[0, numel]`."""
         if not isinstance(positions, Tensor):
-            positions = torch.tensor(positions)
+            positions = torch.tensor(positions, device="cpu")
             positions = positions if positions.numel() else positions.long()
         return call("count_before", self._buffer, self._numel(), positions)
 

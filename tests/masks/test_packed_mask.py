@@ -25,6 +25,8 @@ def test_everything_it_knows(device, n):
 def test_count_before_takes_lists_and_any_integers(device):
     packed = tm.PackedMask(bits("FTTFTT", device))
     assert packed.count_before([0, 1, 4, 6]).tolist() == [0, 0, 2, 4]
+    with torch.device("meta"):
+        assert packed.count_before([4]).tolist() == [2]
     assert packed.count_before([]).shape == (0,)
     assert packed.count_before(torch.tensor([[3], [5]], dtype=torch.uint8)).tolist() == [[2], [3]]
     with pytest.raises(RuntimeError, match="integer dtype"):
