@@ -4,10 +4,12 @@ import ctypes
 import functools
 import sys
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
 from torchmask import _batching
@@ -22,7 +24,20 @@ _ORDINARY = frozenset(
     {Tensor, torch.nn.Parameter, torch.Size, type(None), bool, int, float, tuple, str}
 )
 
+_Loader = TypeVar("_Loader", bound=Callable[[], object])
 
+
+def _untraced(loader: _Loader) -> _Loader:
+    """Dynamo traces whatever runs after a graph break, and fails on the cache and the build.
+
+    This stands in for torch.compiler.disable, which spends a second on imports.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(loader.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return loader
+
+
+@_untraced
 def load_ops() -> None:
     """Compile torchmask's operators if need be, and register them with torch.
 
@@ -46,6 +61,7 @@ load_ops._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache
+@_untraced
 def _gpu_address() -> int:
     """Called by the operators when they first meet a CUDA tensor."""
     targets = cache.cuda_targets_for(architectures.of_visible_gpus())

@@ -68,6 +68,27 @@ print(torch.compile(lambda x: tm.masked_select(x + 1, x > 0), fullgraph=True)(x)
     assert process.stdout == "[2.0, 2.0, 2.0, 2.0]\n", process.stderr
 
 
+@pytest.mark.slow
+def test_loading_after_a_graph_break_is_not_traced(device):
+    code = """
+import sys, torch, torchmask as tm
+from torch._dynamo.convert_frame import input_codes
+
+def program(x):
+    for _ in range(2):  # A break in a loop leaves this frame eager, and traces each that it calls.
+        torch._dynamo.graph_break()
+        tm.load_ops()
+        x = tm.nonzero(x)
+    return x
+
+print(torch.compile(program, backend="eager")(torch.ones(2, device=sys.argv[1])).tolist())
+traced = {code().co_name for code in input_codes.seen if code()}
+print("program" in traced, sorted(traced & {"load_ops", "_gpu_address", "path_of"}))
+"""
+    process = run_python(code, device)
+    assert process.stdout == "[[1, 0]]\nTrue []\n", process.stderr
+
+
 def twice(x):
     return tm.dropout(x), tm.dropout(x)
 
