@@ -77,6 +77,11 @@ struct Product {
 #pragma unroll
       for (int e = 0; e < kRun; ++e) values[e] = W::widen(cast.get(e));
     }
+#if __CUDA_ARCH__ >= 1000
+    // With nvcc 13.1 and later, ptxas runs out of predicate registers if all eight bits are tested.
+    values[0] *= static_cast<float>(keep & 1);
+    keep |= 1;
+#endif
 #pragma unroll
     for (int e = 0; e < kRun; ++e) {
       if (!(keep >> e & 1)) values[e] *= 0.0f;
