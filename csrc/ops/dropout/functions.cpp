@@ -179,9 +179,7 @@ Tensor dropout_linear(const Tensor& input, const Tensor& weight, const OptionalT
   TORCH_CHECK(casts || bias->scalar_type() == compute, op, ": bias must have the weight's dtype ",
               compute, ", but has ", bias->scalar_type());
   const ShapeVector shape = replace_dims(input.sym_sizes(), input.dim() - 1, 1, weight.sym_size(0));
-  TORCH_CHECK(equal(broadcast(op, "the result", shape, "bias", bias->sym_sizes()), shape), op,
-              ": bias of shape ", bias->sym_sizes(), " must broadcast to the result's shape ",
-              Shape(shape));
+  check_broadcasts_to(op, "bias", *bias, shape);
   if (bias->dim() > 1) return multiply(std::nullopt).add(bias->to(compute));
   return multiply(expand_to(*bias, weight.sym_size(0)));
 }

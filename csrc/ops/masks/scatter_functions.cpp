@@ -111,9 +111,7 @@ Tensor merge_over(const char* op, const char* name, const FillValue& background,
   Tensor base;
   if (background.tensor.defined()) {
     const ShapeVector shape = replace_dims(values[0].sym_sizes(), dim, 1, mask_shape);
-    const Shape own = background.tensor.sym_sizes();
-    TORCH_CHECK(equal(broadcast(op, "the result", shape, name, own), shape), op, ": ", name,
-                " of shape ", own, " must broadcast to the result's shape ", Shape(shape));
+    check_broadcasts_to(op, name, background.tensor, shape);
     base = expand_to(background.tensor, shape);
   }
   return merge(values, packed, if_defined(base), background.number, dim, mask_shape, rule, check);

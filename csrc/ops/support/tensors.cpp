@@ -72,6 +72,12 @@ ShapeVector broadcast(const char* op, const char* a_name, Shape a, const char* b
   return result;
 }
 
+void check_broadcasts_to(const char* op, const char* name, const Tensor& tensor, Shape result) {
+  const Shape own = tensor.sym_sizes();
+  TORCH_CHECK(equal(broadcast(op, "the result", result, name, own), result), op, ": ", name,
+              " of shape ", own, " must broadcast to the result's shape ", result);
+}
+
 Tensor expand_to(const Tensor& tensor, Shape shape) {
   if (!tensor.defined()) return tensor;
   const Shape own = tensor.sym_sizes();

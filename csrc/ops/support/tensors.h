@@ -21,6 +21,7 @@ bool is_surely_contiguous(const Tensor& tensor);
 // `shape` with `count` dims from `first` replaced.
 ShapeVector replace_dims(Shape shape, int64_t first, int64_t count, Shape replacement);
 ShapeVector broadcast(const char* op, const char* a_name, Shape a, const char* b_name, Shape b);
+void check_broadcasts_to(const char* op, const char* name, const Tensor& tensor, Shape result);
 Tensor expand_to(const Tensor& tensor, Shape shape);
 
 // A shape seen as [outer, length, inner], where `length` covers `count` dims from `first`.
