@@ -1,3 +1,4 @@
+#include "prefetch.h"
 #include "tile.h"
 
 namespace torchmask::cpu {
@@ -32,7 +33,7 @@ class Gatherer {
     const uint64_t axis = axis_;
     T* out = output(o, 0);
     for (int64_t j = begin; j < end; ++j) {
-      if (j + kElementsAhead < end) prefetch(in, index[j + kElementsAhead], sizeof(T));
+      if (j + kElementsAhead < end) prefetch(in, index[j + kElementsAhead] * sizeof(T));
       const auto row = static_cast<uint64_t>(static_cast<int64_t>(index[j]));
       if (__builtin_expect(row < axis, true)) {
         out[j] = in[row];
@@ -47,8 +48,9 @@ class Gatherer {
     T* out = output(o, begin);
     for (int64_t j = begin; j < end; ++j, out += inner) {
       if (j + kRowsAhead < end) {
-        for (int64_t byte = 0; byte < lesser(row_bytes, kPrefetchBytes); byte += 64) {
-          prefetch(reinterpret_cast<const char*>(in) + byte, index_[j + kRowsAhead], row_bytes);
+        const uint64_t unchecked = index_[j + kRowsAhead];
+        for (int64_t byte = 0; byte < lesser(row_bytes, kPrefetchBytes); byte += kCacheLine) {
+          prefetch(in, unchecked * row_bytes + byte);
         }
       }
       const int64_t row = job_.indices.resolve(index_[j]);
@@ -72,11 +74,6 @@ class Gatherer {
     } else if (view.data != job_.output) {
       copy_from(view, out - static_cast<T*>(job_.output), job_.inner, out);
     }
-  }
-
-  // In integers, because the index is not checked yet. A prefetch of a wild address is harmless.
-  static void prefetch(const void* base, uint64_t index, uint64_t bytes) {
-    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + index * bytes));
   }
 
   const job::Gather& job_;

@@ -2,6 +2,8 @@
 
 #include <immintrin.h>
 
+#include <utility>
+
 #include "generic.h"
 
 #define TM_AVX2 __attribute__((target("avx2,bmi,bmi2,f16c,popcnt"), flatten))
@@ -47,10 +49,8 @@ constexpr Shuffles kCompress = make_shuffles(false), kExpand = make_shuffles(tru
 template <class T>
 constexpr int kStep = sizeof(T) == 8 ? 4 : 8;
 
-template <class T>
-TM_AVX2 unsigned step_bits(const uint64_t* bits, int i) {
-  return bits[i / 64] >> (i % 64) & low_bits(kStep<T>);
-}
+// As far as the end of bit i's word.
+TM_AVX2 uint64_t bits_from(const uint64_t* bits, unsigned i) { return bits[i / 64] >> i % 64; }
 
 // One step: out = the lanes of `in` that the table names, or `base` where it is negative.
 template <class T>
@@ -78,20 +78,37 @@ TM_AVX2 void shuffle(const Shuffles& table, unsigned bits, const T* in, const T*
   }
 }
 
-// A step touches a whole vector of the compact side, so the last few trues go one by one: past
-// them lies another thread's range.
+// Compresses, or expands over `base`, for as long as a whole vector of trues is left: past the
+// last lies another thread's range. Returns how many elements and how many trues that covered.
+template <bool kExpands, class T>
+TM_AVX2 std::pair<int, int> shuffle_steps(const T* in, const T* base, const uint64_t* bits,
+                                          int count, T* out) {
+  constexpr int kLine = kCacheLine / sizeof(T);
+  int i = 0, done = 0;
+  const auto step = [&](uint64_t ahead) TM_AVX2 {
+    const unsigned own = ahead & low_bits(kStep<T>);
+    kExpands ? shuffle<T>(kExpand, own, in + done, base + i, out + i)
+             : shuffle<T>(kCompress, own, in + i, nullptr, out + done);
+    i += kStep<T>, done += popcount(own);
+  };
+  while (done + kLine <= count) {
+    stream_ahead(in + (kExpands ? done : i));
+    stream_ahead(out + (kExpands ? i : done));
+    if (kExpands) stream_ahead(base + i);
+    const uint64_t ahead = bits_from(bits, i);
+    for (int k = 0; k < kLine; k += kStep<T>) step(ahead >> k);
+  }
+  while (done + kStep<T> <= count) step(bits_from(bits, i));
+  return {i, done};
+}
+
 template <class T>
 TM_AVX2 void compress(const T* in, const uint64_t* bits, int n, int count, T* out) {
   if (generic::is_sparse(count, n)) return generic::compress(in, bits, n, count, out);
-  int i = 0, done = 0;
-  for (; done + kStep<T> <= count; i += kStep<T>) {
-    const unsigned step = step_bits<T>(bits, i);
-    shuffle<T>(kCompress, step, in + i, nullptr, out + done);
-    done += popcount(step);
-  }
+  auto [i, done] = shuffle_steps<false, T>(in, nullptr, bits, count, out);
   for (; done < count; ++i) {
     out[done] = in[i];
-    done += step_bits<T>(bits, i) & 1;
+    done += bits_from(bits, i) & 1;
   }
 }
 
@@ -99,14 +116,9 @@ template <class T>
 TM_AVX2 void expand(const T* values, const T* base, const uint64_t* bits, int n, int count,
                     T* out) {
   if (generic::is_sparse(count, n)) return generic::expand(values, base, bits, n, count, out);
-  int i = 0, done = 0;
-  for (; done + kStep<T> <= count; i += kStep<T>) {
-    const unsigned step = step_bits<T>(bits, i);
-    shuffle<T>(kExpand, step, values + done, base + i, out + i);
-    done += popcount(step);
-  }
+  auto [i, done] = shuffle_steps<true>(values, base, bits, count, out);
   for (; done < count; ++i) {
-    const int bit = step_bits<T>(bits, i) & 1;
+    const int bit = bits_from(bits, i) & 1;
     out[i] = generic::choose(-bit, values[done], base[i]);
     done += bit;
   }
@@ -117,17 +129,18 @@ TM_AVX2 void positions(const uint64_t* bits, int n, int count, int64_t first, in
   if (generic::is_sparse(count, n)) return generic::positions(bits, n, count, first, out);
   int i = 0, done = 0;
   for (; done + 8 <= count; i += 8) {
-    const unsigned step = step_bits<uint8_t>(bits, i);
+    const uint8_t own = bits_from(bits, i);
     const __m256i origin = _mm256_set1_epi64x(first + i);
+    stream_ahead(out + done);
     for (int half = 0; half < 8; half += 4) {
-      const __m256i lanes = _mm256_cvtepi8_epi64(_mm_loadu_si32(kCompress[step].data() + half));
+      const __m256i lanes = _mm256_cvtepi8_epi64(_mm_loadu_si32(kCompress[own].data() + half));
       store256(out + done + half, _mm256_add_epi64(origin, lanes));
     }
-    done += popcount(step);
+    done += popcount(own);
   }
   for (; done < count; ++i) {
     out[done] = first + i;
-    done += step_bits<uint8_t>(bits, i) & 1;
+    done += bits_from(bits, i) & 1;
   }
 }
 
@@ -135,6 +148,7 @@ TM_AVX2 void pack_bytes(const uint8_t* in, int n, uint64_t significant, uint64_t
   const __m256i wanted = _mm256_set1_epi64x(significant);
   int i = 0;
   for (; i + 64 <= n; i += 64) {
+    stream_ahead(in + i);
     uint64_t falses = 0;
     for (int half = 0; half < 64; half += 32) {
       const __m256i bytes = _mm256_and_si256(load256(in + i + half), wanted);

@@ -49,11 +49,13 @@ constexpr int kStep = 64 / sizeof(T);
 // masked accesses at a fraction of its speed.
 template <class T>
 TM_AVX512 __m512i load(const T* p, const T* end) {
+  stream_ahead(p);
   return end - p >= kStep<T> ? _mm512_loadu_si512(p) : Lanes<T>::load(_bzhi_u64(-1, end - p), p);
 }
 
 template <class T>
 TM_AVX512 void store(T* p, const T* end, __m512i v) {
+  stream_ahead(p);
   end - p >= kStep<T> ? _mm512_storeu_si512(p, v) : Lanes<T>::store(_bzhi_u64(-1, end - p), p, v);
 }
 

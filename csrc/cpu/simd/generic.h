@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "../prefetch.h"
 #include "simd.h"
 
 namespace torchmask::cpu::generic {
@@ -19,10 +20,10 @@ inline void for_each_set(const uint64_t* bits, int n, const Body& body) {
   }
 }
 
-// Calls body(i, all ones or zero) for each bit. A table of single bits, in place of a shift by the
-// loop's counter, is what lets SSE2 and NEON run the inner loop as vectors.
-template <class Body>
-inline void for_each_bit(const uint64_t* bits, int n, const Body& body) {
+// out[i] = map(in[i], all ones or zero by bit i). A table of single bits, in place of a shift by
+// the loop's counter, is what lets SSE2 and NEON run the inner loop as vectors.
+template <class T, class Map>
+inline void map_by_bit(const T* in, const uint64_t* bits, int n, T* out, const Map& map) {
   static constexpr auto kSingle = [] {
     std::array<uint32_t, 32> single{};
     for (int k = 0; k < 32; ++k) single[k] = 1u << k;
@@ -31,10 +32,12 @@ inline void for_each_bit(const uint64_t* bits, int n, const Body& body) {
   int i = 0;
   for (; i + 32 <= n; i += 32) {
     const uint32_t half = bits[i / 64] >> (i % 64);
+    stream_ahead<32>(in + i);
+    stream_ahead<32>(out + i);
 #pragma omp simd
-    for (int k = 0; k < 32; ++k) body(i + k, half & kSingle[k] ? -1 : 0);
+    for (int k = 0; k < 32; ++k) out[i + k] = map(in[i + k], half & kSingle[k] ? -1 : 0);
   }
-  for (; i < n; ++i) body(i, bits[i / 64] >> (i % 64) & 1 ? -1 : 0);
+  for (; i < n; ++i) out[i] = map(in[i], bits[i / 64] >> (i % 64) & 1 ? -1 : 0);
 }
 
 template <class T>
@@ -52,6 +55,7 @@ inline T choose(int32_t all_or_none, T yes, T no) {
 template <class T>
 inline void pack(const T* in, int n, uint64_t significant, uint64_t* bits) {
   for (int first = 0; first < n; first += 64) {
+    stream_ahead<64>(in + first);
     uint8_t truth[64] = {};
     for (int k = 0; k < lesser(64, n - first); ++k) {
       if constexpr (sizeof(T) == 16) {
@@ -83,7 +87,7 @@ inline void expand(const T* values, const T* base, const uint64_t* bits, int n, 
 
 template <class T>
 inline void blend(T value, const T* base, const uint64_t* bits, int n, T* out) {
-  for_each_bit(bits, n, [=](int i, int32_t bit) { out[i] = choose(bit, value, base[i]); });
+  map_by_bit(base, bits, n, out, [=](T old, int32_t bit) { return choose(bit, value, old); });
 }
 
 inline void positions(const uint64_t* bits, int n, int, int64_t first, int64_t* out) {
@@ -113,9 +117,9 @@ inline void add(const F* a, const F* b, int n, F* out) {
 
 template <class F>
 inline void drop(const F* in, const uint64_t* keep, int n, Affine<F> affine, F* out) {
-  for_each_bit(keep, n, [=](int i, int32_t kept) {
-    out[i] = in[i] * choose(kept, affine.scale, F{0}) +
-             choose(kept, affine.shift_kept, affine.shift_dropped);
+  map_by_bit(in, keep, n, out, [=](F x, int32_t kept) {
+    return x * choose(kept, affine.scale, F{0}) +
+           choose(kept, affine.shift_kept, affine.shift_dropped);
   });
 }
 
