@@ -15,7 +15,7 @@ from torchmask._native import call
 # Below this many elements a gather is all overhead, and torch's is less.
 _SMALL_GATHER = 1 << 18
 
-# The kernels take any strides up to this many dims.
+# The kernels take any strides up to this many dims: Layout::kMaxDims, in csrc/core/layout.h.
 _MAX_DIMS = 16
 
 _MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
