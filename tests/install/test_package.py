@@ -12,7 +12,11 @@ from torchmask._build import recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("package")]
 
+# torch is borrowed from an environment that may hold a torchmask too. Python would find that one
+# on its path before it asked the finder of an editable install.
 USE = """
+import importlib.machinery, sys
+sys.meta_path.sort(key=lambda finder: finder is importlib.machinery.PathFinder)
 import torch, torchmask
 from torchmask._build import recipe
 print(torchmask.nonzero(torch.tensor([0, 5])).item(), recipe.CPU.key(), recipe.CUDA.key())
