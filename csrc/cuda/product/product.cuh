@@ -77,13 +77,10 @@ struct Product {
 #pragma unroll
       for (int e = 0; e < kRun; ++e) values[e] = W::widen(cast.get(e));
     }
-#if __CUDA_ARCH__ >= 1000
-    // With nvcc 13.1 and later, ptxas runs out of predicate registers if all eight bits are tested.
+    // If all eight bits were tested, ptxas 13.1 and later would run out of predicates on Blackwell.
     values[0] *= static_cast<float>(keep & 1);
-    keep |= 1;
-#endif
 #pragma unroll
-    for (int e = 0; e < kRun; ++e) {
+    for (int e = 1; e < kRun; ++e) {
       if (!(keep >> e & 1)) values[e] *= 0.0f;
     }
   }
