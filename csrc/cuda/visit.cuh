@@ -13,6 +13,36 @@ struct Outputs {
   int step;
 };
 
+// The bits of kTiles tiles, ranked. A lane holds one word of each tile, and not adjacent words, so
+// that a burst of trues is spread over many lanes.
+template <int kTiles>
+struct TileWords {
+  uint32_t words[kTiles];
+  int before[kTiles];  // Trues of these tiles before each word.
+  int count = 0;       // Trues in these tiles.
+  int64_t rank;        // Trues before these tiles.
+
+  __device__ TileWords(const PackedMask& mask, int64_t tile) {
+    const uint32_t* own = reinterpret_cast<const uint32_t*>(mask.words()) + tile * kWarp + lane();
+    const int tiles = overlap(tile, kTiles, mask.tiles());
+#pragma unroll
+    for (int t = 0; t < kTiles; ++t) words[t] = t == 0 || t < tiles ? own[t * kWarp] : 0;
+    rank = mask.count_before_tile(tile);
+
+    // A tile's counts fit 16 bits, so one scan ranks two tiles.
+#pragma unroll
+    for (int t = 0; t < kTiles; t += 2) {
+      const int pair = __popc(words[t]) | (t + 1 < kTiles ? __popc(words[t + 1]) << 16 : 0);
+      const int through = warp_inclusive_sum(pair), totals = from_lane(through, kWarp - 1);
+#pragma unroll
+      for (int half = 0; half < 2 && t + half < kTiles; ++half) {
+        before[t + half] = count + ((through - pair) >> 16 * half & 0xffff);
+        count += totals >> 16 * half & 0xffff;
+      }
+    }
+  }
+};
+
 // A warp lists the places of the trues in kTiles tiles, then visits them in order of rank. So every
 // lane has work however sparse the mask is, and outputs are written in whole lines.
 template <class Visitor, int kTiles>
@@ -25,30 +55,26 @@ __global__ __launch_bounds__(kThreads) void visit_kernel(const __grid_constant__
   __shared__ uint16_t lists[kWarps][kListed + kListed / 16];
   if (!grid.has_work()) return;
   const auto [o, span] = grid.place();
-  const int64_t first = span * kTiles * kTile, word = first / 32 + lane() * kTiles;
-  auto bits = Operand<uint32_t>(mask.words())
-                  .load<kTiles>(word, word < mask.tiles() * (kTile / 32) ? kTiles : 0);
-  const int64_t rank = mask.count_before_tile(span * kTiles);
-  int own = 0;
-#pragma unroll
-  for (int w = 0; w < kTiles; ++w) own += __popc(bits.words[w]);
-  const int through = warp_inclusive_sum(own);
-  const int count = overlap(rank, from_lane(through, kWarp - 1), size);
+  // Backwards, since the bits that were packed last are still in L2.
+  const int64_t tile = (grid.per_row.value() - 1 - span) * kTiles;
+  TileWords<kTiles> trues(mask, tile);
+  const int count = overlap(trues.rank, trues.count, size);
 
   uint16_t* list = lists[warp()];
-  const auto value_at = visitor.from(o, first);
-  int next = through - own;
-  for (int done = 0; done < count; done += kListed, next -= kListed) {
+  const auto value_at = visitor.from(o, tile * kTile);
+  for (int done = 0; done < count; done += kListed) {
     const int listed = lesser(kListed, count - done);
 #pragma unroll
-    for (int w = 0; w < kTiles; ++w) {
-      for (uint32_t& rest = bits.words[w]; rest && next < listed; rest &= rest - 1) {
-        list[padded(next++)] = (lane() * kTiles + w) * 32 + __ffs(rest) - 1;
+    for (int t = 0; t < kTiles; ++t) {
+      int& next = trues.before[t];
+      for (uint32_t& rest = trues.words[t]; rest && next < listed; rest &= rest - 1) {
+        list[padded(next++)] = t * kTile + lane() * 32 + __ffs(rest) - 1;
       }
+      next -= kListed;
     }
     __syncwarp();  // Lanes visit trues that others listed.
 
-    const auto out = visitor.output(o, rank + done);
+    const auto out = visitor.output(o, trues.rank + done);
     const auto exists = [&](int k) { return static_cast<unsigned>(k) < listed; };
     const int lead = reinterpret_cast<uintptr_t>(out.data) / sizeof(*out.data) % kWarp;
 #pragma unroll 1
