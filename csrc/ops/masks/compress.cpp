@@ -11,13 +11,21 @@ const decltype(compress) compress("_compress");
 
 namespace {
 
-Tensor positions_kernel(const Tensor& packed, Shape shape, SymInt size, std::optional<int64_t> fill,
-                        bool row_major) {
+// Rows of this many elements dwarf a list that has room for every one of them.
+constexpr int64_t kWideRow = 128;
+
+int64_t wait_for_count(const Tensor& packed, c10::function_ref<void()> meanwhile = [] {}) {
+  return Backend(packed.device()).read_counts(packed.const_data_ptr<int64_t>(), 0, 1, meanwhile)[0];
+}
+
+Tensor positions_kernel(const Tensor& packed, Shape shape, OptionalSize size,
+                        std::optional<int64_t> fill, bool row_major) {
   const int dims = shape.size();
   TORCH_CHECK(dims <= job::Positions::kMaxDims, "nonzero: input may have at most ",
               job::Positions::kMaxDims, " dims, but has ", dims);
-  Tensor output = row_major ? allocate({size, dims}, packed.options())
-                            : allocate_columns(size, dims, packed.options());
+  if (!size) size = wait_for_count(packed);
+  Tensor output = row_major ? allocate({*size, dims}, packed.options())
+                            : allocate_columns(*size, dims, packed.options());
   if (output.is_meta() || output.numel() == 0) return output;
 
   const Backend backend(output.device());
@@ -40,8 +48,19 @@ Tensor positions_kernel(const Tensor& packed, Shape shape, SymInt size, std::opt
 }
 
 Tensor compress_kernel(const Tensor& input, const Tensor& packed, int64_t dim, int64_t dims,
-                       SymInt size, const std::optional<Scalar>& fill) {
-  Tensor output = allocate(replace_dims(input.sym_sizes(), dim, dims, size), input.options());
+                       OptionalSize size, const std::optional<Scalar>& fill) {
+  Tensor rows;
+  const auto list_rows = [&](SymInt length, SymInt room) {
+    rows =
+        positions_kernel(packed, length, room, fill ? std::optional(kNoRow) : std::nullopt, true);
+  };
+  if (!size) {
+    size = wait_for_count(packed, [&] {
+      const Axis axis(input.sizes(), dim, dims);
+      if (axis.inner >= kWideRow) list_rows(axis.length, axis.length);
+    });
+  }
+  Tensor output = allocate(replace_dims(input.sym_sizes(), dim, dims, *size), input.options());
   if (output.is_meta() || output.numel() == 0) return output;
 
   const Backend backend(output.device());
@@ -53,28 +72,33 @@ Tensor compress_kernel(const Tensor& input, const Tensor& packed, int64_t dim, i
   wide.allow_for(source);
 
   if (moves_by_tile(axis, wide.inner())) {
-    const job::Compress job{wide.element_size(), axis.outer,       size.expect_int(), mask,
+    const job::Compress job{wide.element_size(), axis.outer,       output.size(dim), mask,
                             wide(source),        output.data_ptr()};
     const job::Pad pad{job.element_size, job.outer, job.size,  1,
                        &mask.count(),    constant,  job.output};
     if (axis.length > 0) backend.run(&job);
     if (fill) backend.run(&pad);
   } else {
-    const Tensor rows = positions_kernel(packed, SymInt(axis.length), size,
-                                         fill ? std::optional(kNoRow) : std::nullopt, true);
-    const job::Gather job{
-        wide.element_size(), axis.outer,     wide.inner(),     resolved_indices(rows, axis.length),
-        wide(source),        {{}, constant}, output.data_ptr()};
+    if (!rows.defined()) list_rows(axis.length, *size);
+    Indices indices = resolved_indices(rows, axis.length);
+    indices.count = output.size(dim);
+    const job::Gather job{wide.element_size(), axis.outer,     wide.inner(),     indices,
+                          wide(source),        {{}, constant}, output.data_ptr()};
     backend.run(&job);
   }
   return output;
 }
 
 Tensor compress_autograd(const Tensor& input, const Tensor& packed, int64_t dim, int64_t dims,
-                         SymInt size, const std::optional<Scalar>& fill) {
+                         OptionalSize size, const std::optional<Scalar>& fill) {
+  const auto forward = [&] {
+    Tensor result = compress(input, packed, dim, dims, size, fill);
+    if (!size) size = result.size(dim);  // The tangent need not be plain, nor wait again.
+    return result;
+  };
   const ShapeVector mask_shape(input.sym_sizes().slice(dim, dims));
   return differentiable(
-      "Compress", input, packed, [&] { return compress(input, packed, dim, dims, size, fill); },
+      "Compress", input, packed, forward,
       [&](const Tensors& t) { return compress(t[0], packed, dim, dims, size, Scalar(0)); },
       [=](const Gradient& g) -> Tensors {
         return {merge(g.of_result, g.saved[0], {}, 0, dim, mask_shape, kAnyCount, false)};
@@ -85,11 +109,11 @@ Tensor compress_autograd(const Tensor& input, const Tensor& packed, int64_t dim,
 
 TORCH_LIBRARY_FRAGMENT(torchmask, library) {
   define_primitive(library,
-                   "_positions(Tensor packed, SymInt[] shape, SymInt size, int? fill, "
+                   "_positions(Tensor packed, SymInt[] shape, SymInt? size, int? fill, "
                    "bool row_major) -> Tensor",
                    positions_kernel);
   define_primitive(library,
-                   "_compress(Tensor input, Tensor packed, int dim, int dims, SymInt size, "
+                   "_compress(Tensor input, Tensor packed, int dim, int dims, SymInt? size, "
                    "Scalar? fill) -> Tensor",
                    compress_kernel, compress_autograd);
 }

@@ -1,5 +1,4 @@
 // Making packed masks, and reading counts from them.
-#include "../support/autograd.h"
 #include "../take/primitives.h"
 #include "primitives.h"
 
@@ -102,15 +101,6 @@ MaskView mask_view(const Tensor& mask, OptionalShape packed_shape, at::IntArrayR
   return {{const_cast<void*>(mask.const_data_ptr()), layout},
           static_cast<int>(mask.element_size()),
           significant_bits(mask.scalar_type())};
-}
-
-SymInt count_of(const Tensor& packed) {
-  if (is_plain(packed)) {
-    return Backend(packed.device()).read_counts(packed.const_data_ptr<int64_t>(), 0, 1)[0];
-  }
-  const SymInt count = packed.select(0, 0).item().toSymInt();
-  TORCH_SYM_CHECK(count.sym_ge(0), "torchmask: a count is negative");
-  return count;
 }
 
 TORCH_LIBRARY_FRAGMENT(torchmask, library) {

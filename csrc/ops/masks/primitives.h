@@ -16,14 +16,15 @@ extern const Operator<Tensor(TensorList masks, Shape shape)> claim;
 extern const Operator<Tensor(const Tensor& packed, SymInt numel, const Tensor& positions)>
     count_before;
 
-// Here and in `compress`, a `size` without a `fill` must be the mask's count.
-extern const Operator<Tensor(const Tensor& packed, Shape shape, SymInt size,
+// Here and in `compress`, slots past the mask's count stay unwritten unless there is a `fill`.
+// Without a `size`, the kernel waits for the count, so its tensors must be plain.
+extern const Operator<Tensor(const Tensor& packed, Shape shape, OptionalSize size,
                              std::optional<int64_t> fill, bool row_major)>
     positions;
 
 // The mask covers `dims` dims of the input from `dim`.
 extern const Operator<Tensor(const Tensor& input, const Tensor& packed, int64_t dim, int64_t dims,
-                             SymInt size, const std::optional<Scalar>& fill)>
+                             OptionalSize size, const std::optional<Scalar>& fill)>
     compress;
 
 // How many slices of values a mask must be given.
@@ -45,9 +46,6 @@ void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& pa
                     Shape mask_shape, CountRule rule, bool check);
 void fill_in_place(const Tensor& target, const Tensor& mask, Shape mask_shape, const Scalar& number,
                    const Tensor& value);
-
-// Waits for the number of trues. While tracing, it is a symbol.
-SymInt count_of(const Tensor& packed);
 
 // Shared by the kernels.
 

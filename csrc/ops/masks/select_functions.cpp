@@ -1,6 +1,7 @@
 // The functions that read the trues of a mask: nonzero, compress and masked_select.
 #include <ATen/ops/arange.h>
 
+#include "../support/autograd.h"
 #include "../support/fill_value.h"
 #include "../take/primitives.h"
 #include "mask.h"
@@ -27,7 +28,16 @@ Tensor count_before_positions(const Tensor& packed, SymInt numel, const Tensor& 
                       prepare_index("count_before", "positions", positions, packed, false));
 }
 
-// `count`, here and below, is a PackedMask's count where the host knows it.
+// The `size` of a primitive that gives every true. `count`, here and below, is a PackedMask's count
+// where the host knows it. Else a tracer gets a symbol, and in eager mode the kernel does the
+// waiting, so that dispatch and autograd are over before the GPU falls idle.
+OptionalSize size_of_all(const Tensor& input, const Tensor& packed, const OptionalSize& count) {
+  if (count || (is_plain(input) && is_plain(packed))) return count;
+  const SymInt symbol = packed.select(0, 0).item().toSymInt();
+  TORCH_SYM_CHECK(symbol.sym_ge(0), "torchmask: a count is negative");
+  return symbol;
+}
+
 Tensor nonzero(const Tensor& input, OptionalShape packed_shape, OptionalSize count,
                OptionalSize size, int64_t fill_value) {
   const char* op = size ? "nonzero_static" : "nonzero";
@@ -37,14 +47,14 @@ Tensor nonzero(const Tensor& input, OptionalShape packed_shape, OptionalSize cou
   const Tensor packed = packed_shape ? input : pack(input, std::nullopt, shape);
   // torch's nonzero_static is row-major on the CPU alone.
   if (size) return positions(packed, shape, *size, fill_value, input.is_cpu());
-  return positions(packed, shape, count ? *count : count_of(packed), std::nullopt, false);
+  return positions(packed, shape, size_of_all(input, packed, count), std::nullopt, false);
 }
 
 Tensor compress_packed(const char* op, const Tensor& input, const Tensor& packed, int64_t dim,
                        int64_t dims, const OptionalSize& count, const OptionalSize& size,
                        const Scalar& number, const OptionalTensor& tensor) {
   if (!size)
-    return compress(input, packed, dim, dims, count ? *count : count_of(packed), std::nullopt);
+    return compress(input, packed, dim, dims, size_of_all(input, packed, count), std::nullopt);
   const FillValue value(op, "fill_value", number, tensor, input);
   value.check_zero_dim(op, "fill_value");
   const Tensor result = compress(input, packed, dim, dims, *size, value.number);
