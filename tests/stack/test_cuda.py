@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from functools import partial
 
 import programs
 import pytest
@@ -9,6 +10,7 @@ import torch
 from programs import value_and_gradient
 from support import assert_same, leaf, random, random_mask, run_python
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 
 import torchmask as tm
 
@@ -100,8 +102,9 @@ def test_checks_do_not_wait_during_capture():
     graph, result = capture(lambda: tm.take(tm.masked_scatter(x, packed, values), index, 0))
     graph.replay()
     assert_same(result, torch.where(mask, x * 2, x)[index])
-    with pytest.raises(RuntimeError, match="pass size="):
-        capture(lambda: tm.masked_select(x, mask))
+    for data in (x, TwoTensor(x, x + 1)):
+        with pytest.raises(RuntimeError, match="pass size="):
+            capture(partial(tm.masked_select, data, mask))
 
 
 def test_a_captured_mask_has_the_count_of_its_last_replay():
@@ -222,3 +225,13 @@ def test_fused_linear_never_stores_the_dropped_tensor(dtype):
     before = torch.cuda.memory_allocated()
     tm.dropout_linear(x, weight)
     assert torch.cuda.max_memory_allocated() - before < x.nbytes / 4
+
+
+def test_picking_a_few_windows_of_a_signal_needs_little_scratch():
+    windows = random((2**22,), torch.uint8, "cuda").unfold(0, 256, 1)
+    mask = torch.arange(len(windows), device="cuda") % 100_000 == 5
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    picked = tm.compress(windows, mask)
+    assert torch.cuda.max_memory_allocated() - before < len(windows) / 2
+    assert_same(picked, windows[5::100_000])

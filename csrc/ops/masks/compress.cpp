@@ -11,11 +11,10 @@ const decltype(compress) compress("_compress");
 
 namespace {
 
-// Rows of this many elements dwarf a list that has room for every one of them.
-constexpr int64_t kWideRow = 128;
-
-int64_t wait_for_count(const Tensor& packed, c10::function_ref<void()> meanwhile = [] {}) {
-  return Backend(packed.device()).read_counts(packed.const_data_ptr<int64_t>(), 0, 1, meanwhile)[0];
+// Whether the input's rows are wide, and take memory that dwarfs a list with room for them all.
+bool can_list_every_row(const Tensor& input, const Axis& axis) {
+  constexpr int64_t kWideRow = 128;
+  return axis.inner >= kWideRow && int64_t(input.storage().nbytes()) / kWideRow >= axis.length;
 }
 
 Tensor positions_kernel(const Tensor& packed, Shape shape, OptionalSize size,
@@ -57,7 +56,7 @@ Tensor compress_kernel(const Tensor& input, const Tensor& packed, int64_t dim, i
   if (!size) {
     size = wait_for_count(packed, [&] {
       const Axis axis(input.sizes(), dim, dims);
-      if (axis.inner >= kWideRow) list_rows(axis.length, axis.length);
+      if (can_list_every_row(input, axis)) list_rows(axis.length, axis.length);
     });
   }
   Tensor output = allocate(replace_dims(input.sym_sizes(), dim, dims, *size), input.options());

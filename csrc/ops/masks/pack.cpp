@@ -103,6 +103,10 @@ MaskView mask_view(const Tensor& mask, OptionalShape packed_shape, at::IntArrayR
           significant_bits(mask.scalar_type())};
 }
 
+int64_t wait_for_count(const Tensor& packed, c10::function_ref<void()> meanwhile) {
+  return Backend(packed.device()).read_counts(packed.const_data_ptr<int64_t>(), 0, 1, meanwhile)[0];
+}
+
 TORCH_LIBRARY_FRAGMENT(torchmask, library) {
   define_primitive(library, "_pack(Tensor mask, SymInt[]? packed_shape, SymInt[] shape) -> Tensor",
                    pack_kernel);

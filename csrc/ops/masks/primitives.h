@@ -47,6 +47,9 @@ void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& pa
 void fill_in_place(const Tensor& target, const Tensor& mask, Shape mask_shape, const Scalar& number,
                    const Tensor& value);
 
+// `packed` must be plain.
+int64_t wait_for_count(const Tensor& packed, c10::function_ref<void()> meanwhile = [] {});
+
 // Shared by the kernels.
 
 inline bool is_packed(const Tensor& mask) { return mask.scalar_type() == at::kLong; }

@@ -32,7 +32,8 @@ Tensor count_before_positions(const Tensor& packed, SymInt numel, const Tensor& 
 // where the host knows it. Else a tracer gets a symbol, and in eager mode the kernel does the
 // waiting, so that dispatch and autograd are over before the GPU falls idle.
 OptionalSize size_of_all(const Tensor& input, const Tensor& packed, const OptionalSize& count) {
-  if (count || (is_plain(input) && is_plain(packed))) return count;
+  if (count) return count;
+  if (is_plain(packed)) return is_plain(input) ? OptionalSize() : wait_for_count(packed);
   const SymInt symbol = packed.select(0, 0).item().toSymInt();
   TORCH_SYM_CHECK(symbol.sym_ge(0), "torchmask: a count is negative");
   return symbol;
