@@ -101,9 +101,8 @@ void run(const job::Compress& job, const Queue& queue) {
 
 template <>
 void run(const job::Pad& job, const Queue& queue) {
-  const int64_t blocks =
-      lesser<int64_t>(ceil_div(job.outer * job.size * job.inner, kThreads),
-                      queue.multiprocessors * tuning::kLoopingThreads / kThreads);
+  const int64_t blocks = lesser<int64_t>(ceil_div(job.outer * job.size * job.inner, kThreads),
+                                         multiprocessors() * tuning::kLoopingThreads / kThreads);
   with_element(job.element_size,
                [&](auto element) { launch(queue, pad_kernel<decltype(element)>, blocks, job); });
 }

@@ -123,7 +123,7 @@ void launch_gather(const job::Gather& job, const Queue& queue) {
     }
     if (job.inner == 1 && !op.background.data && axis * sizeof(T) <= kStageBytes &&
         count >= kStageThreads && count * tuning::kStagedGatherRatio >= axis &&
-        job.outer * kStageThreads >= queue.multiprocessors * tuning::kLoopingThreads) {
+        job.outer * kStageThreads >= multiprocessors() * tuning::kLoopingThreads) {
       return launch<kStageThreads>(queue, staged_gather_kernel<T, Index>, job.outer, op);
     }
   }

@@ -17,6 +17,13 @@ inline void check(cudaError_t status) {
   throw std::runtime_error(std::string("torchmask: CUDA error: ") + cudaGetErrorString(status));
 }
 
+inline int multiprocessors() {
+  int device = 0, count = 0;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
+  return count;
+}
+
 template <int kBlockThreads = kThreads, class... Parameters, class... Arguments>
 void launch(const Queue& queue, void (*kernel)(Parameters...), int64_t blocks,
             const Arguments&... arguments) {

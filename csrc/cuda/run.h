@@ -11,7 +11,6 @@ namespace torchmask::cuda {
 
 struct Queue {
   cudaStream_t stream;
-  int multiprocessors;
   // Device memory for the work that this job puts on the stream.
   std::function<void*(size_t bytes)> allocate;
 

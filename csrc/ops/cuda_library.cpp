@@ -10,19 +10,12 @@
 namespace torchmask {
 namespace {
 
-int device_attribute(cudaDeviceAttr attribute) {
-  int value = 0;
-  C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, c10::cuda::current_device()));
-  return value;
-}
-
 template <class Variant>
 void enqueue(Variant job) {
   // The allocator hands freed memory only to later work on the same stream.
   std::vector<c10::DataPtr> scratch;
   const cuda::Queue queue{
-      c10::cuda::getCurrentCUDAStream(), device_attribute(cudaDevAttrMultiProcessorCount),
-      [&](size_t bytes) {
+      c10::cuda::getCurrentCUDAStream(), [&](size_t bytes) {
         return scratch.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
       }};
   std::visit([&](auto* specific) { cuda::run(*specific, queue); }, job);
@@ -54,7 +47,10 @@ class CudaGpu final : public Gpu {
   }
 
   bool has_tf32() const override {
-    return device_attribute(cudaDevAttrComputeCapabilityMajor) >= 8;
+    int major = 0;
+    C10_CUDA_CHECK(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor,
+                                          c10::cuda::current_device()));
+    return major >= 8;
   }
 
   int64_t draw_seed(const std::optional<at::Generator>& generator) const override {

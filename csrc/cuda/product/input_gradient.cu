@@ -67,7 +67,7 @@ __global__ __launch_bounds__(
 
 void compute_x(const job::DropoutProduct& job, const Queue& queue) {
   with_product(job, [&](auto op) {
-    const Bands grid(job, input_kernel<decltype(op)>, 2, queue);
+    const Bands grid(job, input_kernel<decltype(op)>, 2);
     launch<Bands::kBlockThreads>(queue, input_kernel<decltype(op)>, grid.blocks(), op, grid);
   });
 }

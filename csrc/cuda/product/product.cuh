@@ -109,12 +109,11 @@ struct Bands {
 
   // `rounds` is how many times over to fill the GPU.
   template <class Kernel>
-  Bands(const job::DropoutProduct& job, Kernel kernel, int rounds, const Queue& queue)
+  Bands(const job::DropoutProduct& job, Kernel kernel, int rounds)
       : bands(ceil_div(job.features, kWidth)) {
     int resident = 0;
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, kBlockThreads, 0));
-    const int64_t warps =
-        int64_t{rounds} * resident * queue.multiprocessors * kBlockThreads / kWarp;
+    const int64_t warps = int64_t{rounds} * resident * multiprocessors() * kBlockThreads / kWarp;
     const int64_t wanted = greater<int64_t>(1, warps / bands.value());
     span = greater<int64_t>(4, ceil_div(job.tokens, wanted * kStep)) * kStep;
     spans = ceil_div(job.tokens, span);

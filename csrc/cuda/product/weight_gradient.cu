@@ -83,7 +83,7 @@ __global__ __launch_bounds__(kThreads) void sum_parts_kernel(const float* parts,
 void compute_w(const job::DropoutProduct& job, const Queue& queue) {
   with_product(job, [&](auto op) {
     using Op = decltype(op);
-    const Bands grid(job, weight_parts_kernel<Op>, 1, queue);
+    const Bands grid(job, weight_parts_kernel<Op>, 1);
     const int64_t numel = job.rank * job.features;
     float* parts = queue.scratch<float>(grid.spans * numel);
     launch<Bands::kBlockThreads>(queue, weight_parts_kernel<Op>, grid.blocks(), op, grid, parts);
