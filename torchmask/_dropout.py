@@ -7,7 +7,7 @@ from types import EllipsisType
 
 import torch
 from torch import Generator, Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from torchmask._native import call, check_tensor
 
@@ -30,6 +30,12 @@ def dropout(
     and each element's row-major index. Without a seed, a fresh one is drawn from `generator` or
     the device's default generator.
     """
+    # The commonest call goes straight to the operator, and leaves its other arguments to their
+    # defaults. Each takes a twentieth of a small call to pass, and _drop a tenth to run.
+    unshared = isinstance(shared_dims, tuple) and not shared_dims
+    plain = unshared and not inplace and seed is None and generator is None and not is_compiling()
+    if plain and isinstance(input, Tensor) and 0 <= p <= 1:
+        return input if _is_idle(input, p, training) else call("dropout", input, p)
     return _drop("dropout", input, p, training, inplace, shared_dims, seed, generator)
 
 
@@ -189,13 +195,9 @@ def _drop(
             )
         shared_dims = tuple(range(leading, input.dim()))
     seed = _given(function, input, seed, generator)
-    alpha = "alpha" in function
-    arguments = (input, p, shared_dims, alpha, seed, generator)
+    arguments = (input, p, shared_dims, "alpha" in function, seed, generator)
     if not inplace:
-        # Each argument takes a twentieth of a small call to pass, unless it is left to its default.
-        unshared = isinstance(shared_dims, tuple) and not shared_dims
-        plain = unshared and not alpha and seed is None and generator is None
-        return call("dropout", input, p) if plain else call("dropout", *arguments)
+        return call("dropout", *arguments)
     call("dropout_", *arguments)
     return input
 
@@ -239,7 +241,7 @@ def _given(
     function: str, input: Tensor, seed: Seed | None, generator: Generator | None
 ) -> Tensor | None:
     """The caller's seed as a tensor, or None to have the operator draw one."""
-    compiling = torch.compiler.is_compiling()
+    compiling = is_compiling()
     if seed is not None:
         # A CPU tensor reaches a kernel by value, but would keep a compiled graph from capture.
         return _seed_tensor(function, seed, input.device if compiling else "cpu")
@@ -274,7 +276,7 @@ def _seed_tensor(function: str, seed: Seed, device: torch.device | str | int | N
         seed = operator.index(seed)
     if not -(2**63) <= seed < 2**63:
         seed = (seed + 2**63) % 2**64 - 2**63
-        if torch.compiler.is_compiling():
+        if is_compiling():
             tensor: Tensor = _opaque_full(torch.empty((), dtype=torch.int64, device=device), seed)
             return tensor
     return torch.full((), seed, dtype=torch.int64, device=device)
