@@ -4,9 +4,7 @@
 namespace torchmask::cpu {
 namespace {
 
-// How many rows ahead to ask for memory: indices are known long before their rows are needed.
-constexpr int kElementsAhead = 32, kRowsAhead = 8;
-constexpr int64_t kPrefetchBytes = 512;
+using tuning::kElementsAhead, tuning::kRowsAhead, tuning::kRowStartBytes;
 
 template <class T, class Index>
 class Gatherer {
@@ -49,7 +47,7 @@ class Gatherer {
     for (int64_t j = begin; j < end; ++j, out += inner) {
       if (j + kRowsAhead < end) {
         const uint64_t unchecked = index_[j + kRowsAhead];
-        for (int64_t byte = 0; byte < lesser(row_bytes, kPrefetchBytes); byte += kCacheLine) {
+        for (int64_t byte = 0; byte < lesser(row_bytes, kRowStartBytes); byte += kCacheLine) {
           prefetch(in, unchecked * row_bytes + byte);
         }
       }

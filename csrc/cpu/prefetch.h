@@ -4,7 +4,7 @@
 // and drops its calls.
 #pragma once
 
-#include <cstdint>
+#include "../core/tuning.h"
 
 namespace torchmask::cpu {
 
@@ -19,9 +19,8 @@ __attribute__((always_inline)) inline void prefetch(const void* base, uint64_t o
 // prefetcher alone keeps too few lines in flight for a core to reach the bandwidth of a copy.
 template <int kCount = 1, class T>
 __attribute__((always_inline)) inline void stream_ahead(const T* p) {
-  constexpr int kDistance = 2048;
   for (unsigned byte = 0; byte < kCount * sizeof(T); byte += kCacheLine) {
-    prefetch(p, kDistance + byte);
+    prefetch(p, tuning::kStreamBytesAhead + byte);
   }
 }
 

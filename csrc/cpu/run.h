@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "../core/jobs.h"
+#include "../core/tuning.h"
 
 namespace torchmask::cpu {
 
@@ -13,11 +14,8 @@ void run(const Job& job);
 // Splits [0, n) over threads, in ranges of `grain` or more. ops/ supplies torch's pool.
 void parallel_for(int64_t n, int64_t grain, const std::function<void(int64_t, int64_t)>& body);
 
-// Below this many bytes of work a thread, waking the pool costs more than it saves.
-constexpr int64_t kGrainBytes = 128 << 10;
-
 constexpr int64_t grain_for(int64_t bytes_per_item) {
-  return greater<int64_t>(1, kGrainBytes / greater<int64_t>(1, bytes_per_item));
+  return greater<int64_t>(1, tuning::kGrainBytes / greater<int64_t>(1, bytes_per_item));
 }
 
 }  // namespace torchmask::cpu

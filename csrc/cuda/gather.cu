@@ -4,8 +4,7 @@
 namespace torchmask::cuda {
 namespace {
 
-// Small enough to leave a multiprocessor all of its threads.
-constexpr int kStageBytes = 24 << 10, kStageThreads = 256;
+using tuning::kStageBytes, tuning::kStageThreads;
 
 template <class T, class Index, class Map>
 struct Gather {

@@ -183,7 +183,6 @@ Simd table(const char* name) {
           Compiled<positions>::call};
 }
 
-// With this few trues, visiting them one by one beats shuffling every vector.
-constexpr bool is_sparse(int count, int n) { return count * 16 < n; }
+constexpr bool is_sparse(int count, int n) { return count * tuning::kSparseRatio < n; }
 
 }  // namespace torchmask::cpu::generic

@@ -2,6 +2,7 @@
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 
+#include "../../core/tuning.h"
 #include "../support/autograd.h"
 #include "../support/backend.h"
 #include "primitives.h"
@@ -61,13 +62,11 @@ void run_fused(const Gpu& gpu, Factors matrices, int result, const Tensor& bias,
 // blocks of tokens, whose dropped values never leave the cache.
 void run_in_blocks(const Factors& matrices, int result, const Tensor& bias, const Tensor& seed,
                    double p, ScalarType compute) {
-  constexpr int64_t kBlockElementsPerThread = 64 << 10;
   const auto& [x, w, y] = matrices;
   const int64_t tokens = x.size(0), features = x.size(1);
   const bool blocked = x.is_cpu() && w.size(0) <= Job::kMaxRank;
-  const int64_t block =
-      blocked ? greater<int64_t>(16, kBlockElementsPerThread * at::get_num_threads() / features)
-              : tokens;
+  const int64_t cached = cpu::tuning::kProductElements * at::get_num_threads();
+  const int64_t block = blocked ? greater<int64_t>(16, cached / features) : tokens;
   const ScalarType work = blocked ? c10::promoteTypes(compute, at::kFloat) : compute;
   const auto ready = [&](const Tensor& factor) { return factor.to(compute).to(work); };
   const Tensor weight = result == Job::kW ? Tensor() : ready(w);

@@ -1,4 +1,5 @@
 // The primitives that give one output for each true of a mask.
+#include "../../core/tuning.h"
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
 #include "../take/primitives.h"
@@ -11,10 +12,12 @@ const decltype(compress) compress("_compress");
 
 namespace {
 
-// Whether the input's rows are wide, and take memory that dwarfs a list with room for them all.
-bool can_list_every_row(const Tensor& input, const Axis& axis) {
-  constexpr int64_t kWideRow = 128;
-  return axis.inner >= kWideRow && int64_t(input.storage().nbytes()) / kWideRow >= axis.length;
+// A GPU can list the rows while the host waits for their count. The list must then have room for
+// them all, so the input's own memory has to dwarf it.
+bool lists_rows_early(const Tensor& input, const Axis& axis) {
+  using cuda::tuning::kEarlyListWidth;
+  return input.is_cuda() && axis.inner >= kEarlyListWidth &&
+         int64_t(input.storage().nbytes()) / kEarlyListWidth >= axis.length;
 }
 
 Tensor positions_kernel(const Tensor& packed, Shape shape, OptionalSize size,
@@ -56,7 +59,7 @@ Tensor compress_kernel(const Tensor& input, const Tensor& packed, int64_t dim, i
   if (!size) {
     size = wait_for_count(packed, [&] {
       const Axis axis(input.sizes(), dim, dims);
-      if (can_list_every_row(input, axis)) list_rows(axis.length, axis.length);
+      if (lists_rows_early(input, axis)) list_rows(axis.length, axis.length);
     });
   }
   Tensor output = allocate(replace_dims(input.sym_sizes(), dim, dims, *size), input.options());

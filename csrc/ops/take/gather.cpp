@@ -1,6 +1,7 @@
 // A gather of rows, and its adjoint.
 #include <ATen/Context.h>
 
+#include "../../core/tuning.h"
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
 #include "primitives.h"
@@ -12,8 +13,6 @@ const decltype(gather) gather("_gather");
 const decltype(sum_rows) sum_rows("_sum_rows");
 
 namespace {
-
-constexpr size_t kHeavyBytes = 4 << 20, kHeavyBytesPerIndex = 256;
 
 // Runs the job that `make_job` makes of the indices, and raises for any that is out of range. Where
 // that job is `heavy`, a GPU checks them first, so that the host need not wait for its end.
@@ -109,8 +108,8 @@ Tensor gather_kernel(const Tensor& input, const Tensor& index, int64_t dim, int6
   const View source = view_of(input);
   Widening wide(input.element_size(), axis.inner);
   wide.allow_for(source);
-  const bool heavy =
-      output.nbytes() >= kHeavyBytes && output.nbytes() / index.numel() >= kHeavyBytesPerIndex;
+  const bool heavy = output.nbytes() >= cuda::tuning::kHeavyGatherBytes &&
+                     output.nbytes() / index.numel() >= cuda::tuning::kHeavyBytesPerIndex;
   run_indexed(index, axis.length, IndexMode(mode), check, op, heavy, [&](const Indices& indices) {
     return job::Gather{wide.element_size(), axis.outer,
                        wide.inner(),        indices,

@@ -1,6 +1,10 @@
-// Every constant that changes the kernels' speed but not their results. Measured on an H100.
+// The constants that were chosen by measurement. They change speed, and at most the rounding of a
+// sum whose order is free.
 #pragma once
 
+#include <cstdint>
+
+// Measured on an H100.
 namespace torchmask::cuda::tuning {
 
 constexpr int kThreads = 128;
@@ -37,8 +41,19 @@ constexpr int kSparseTiles = 4;
 // Gather gives rows of this many bytes or more to whole warps.
 constexpr int kWideRowBytes = 1024;
 
-// Gather copies a row to shared memory first when it picks at least one element in this many.
+// Gather copies a row to shared memory first when it picks at least one element in this many. The
+// stage is small enough to leave a multiprocessor all of its threads.
 constexpr int kStagedGatherRatio = 8;
+constexpr int kStageBytes = 24 << 10;
+constexpr int kStageThreads = 256;
+
+// A gather that writes this much, in all and for each index, has its indices checked first. The
+// host then need not wait for its end.
+constexpr uint64_t kHeavyGatherBytes = 4 << 20;
+constexpr uint64_t kHeavyBytesPerIndex = 256;
+
+// Compress lists rows of this many elements or more while their count travels to the host.
+constexpr int64_t kEarlyListWidth = 128;
 
 // Rows narrower than this, and sums of fewer elements than this, are added with atomics where the
 // order is free. Sorting costs more there than it saves.
@@ -49,3 +64,24 @@ constexpr int kAtomicElements = 1 << 21;
 constexpr int kLoopingThreads = 2048;
 
 }  // namespace torchmask::cuda::tuning
+
+// Measured on a Xeon with AVX-512.
+namespace torchmask::cpu::tuning {
+
+// Below this many bytes of work a thread, waking the pool costs more than it saves.
+constexpr int64_t kGrainBytes = 128 << 10;
+
+// How far ahead to ask for memory: in a stream, and among indices, which are known long before
+// their rows are needed. Of a long row, only the start is asked for.
+constexpr int kStreamBytesAhead = 2048;
+constexpr int kElementsAhead = 32;
+constexpr int kRowsAhead = 8;
+constexpr int64_t kRowStartBytes = 512;
+
+// With fewer than one true in this many, visiting them one by one beats shuffling every vector.
+constexpr int kSparseRatio = 16;
+
+// Dropped values a thread that dropout_linear makes at a time, and that must stay in its cache.
+constexpr int64_t kProductElements = 64 << 10;
+
+}  // namespace torchmask::cpu::tuning
