@@ -74,9 +74,10 @@ struct Vec {
 
   __device__ void store_aligned(T* p) const {
     if constexpr (kBytes >= 16) {
+      // As one number: nvcc takes a uint4 apart, and often leaves it as four stores.
 #pragma unroll
       for (int w = 0; w < kWords; w += 4) {
-        reinterpret_cast<uint4*>(p)[w / 4] = {words[w], words[w + 1], words[w + 2], words[w + 3]};
+        reinterpret_cast<__uint128_t*>(p)[w / 4] = __uint128_t{pair(w + 2)} << 64 | pair(w);
       }
     } else if constexpr (kBytes == 8) {
       *reinterpret_cast<uint64_t*>(p) = pair(0);
