@@ -8,8 +8,9 @@
 namespace torchmask::cuda {
 namespace {
 
-__global__ __launch_bounds__(kThreads) void list_rows_kernel(const Indices indices, uint64_t* rows,
-                                                             int64_t* order) {
+template <class Number>
+__global__ __launch_bounds__(kThreads) void list_rows_kernel(const Indices indices, Number* rows,
+                                                             Number* order) {
   const int64_t j = grid_thread();
   if (j >= indices.count) return;
   const int64_t row = indices.row(j);
@@ -19,11 +20,13 @@ __global__ __launch_bounds__(kThreads) void list_rows_kernel(const Indices indic
 
 }  // namespace
 
-SortedRows sort_rows(const Indices& indices, const Queue& queue) {
-  const int64_t n = indices.count;
-  cub::DoubleBuffer<uint64_t> rows(queue.scratch<uint64_t>(n), queue.scratch<uint64_t>(n));
-  cub::DoubleBuffer<int64_t> order(queue.scratch<int64_t>(n), queue.scratch<int64_t>(n));
-  launch(queue, list_rows_kernel, ceil_div(n, kThreads), indices, rows.Current(), order.Current());
+template <class Number>
+SortedRows<Number> sort_rows(const Indices& indices, const Queue& queue) {
+  const Number n = indices.count;
+  cub::DoubleBuffer<Number> rows(queue.scratch<Number>(n), queue.scratch<Number>(n));
+  cub::DoubleBuffer<Number> order(queue.scratch<Number>(n), queue.scratch<Number>(n));
+  launch(queue, list_rows_kernel<Number>, ceil_div(n, kThreads), indices, rows.Current(),
+         order.Current());
 
   const int bits = 64 - __builtin_clzll(indices.axis.value());
   size_t bytes = 0;
@@ -34,5 +37,8 @@ SortedRows sort_rows(const Indices& indices, const Queue& queue) {
   sort(queue.allocate(bytes));
   return {rows.Current(), order.Current()};
 }
+
+template SortedRows<uint32_t> sort_rows(const Indices&, const Queue&);
+template SortedRows<uint64_t> sort_rows(const Indices&, const Queue&);
 
 }  // namespace torchmask::cuda

@@ -84,6 +84,17 @@ def test_narrow_rows_past_31_bits():
 
 @pytest.mark.cuda
 @needs_gpu(40)
+def test_gradient_of_more_rows_than_32_bits_count():
+    weight = torch.ones(1, dtype=torch.bfloat16, device="cuda").expand(2**32 + 8, 1)
+    ids = torch.tensor([2**32 + 5, 5, 2**31 + 5, 2**32 + 5], device="cuda").repeat(50)
+    rows = tm.embedding(ids, weight.requires_grad_())
+    grad = torch.autograd.grad(rows, weight, rows)[0].flatten()
+    assert tm.nonzero(grad).flatten().tolist() == [5, 2**31 + 5, 2**32 + 5]
+    assert grad[ids[:3]].tolist() == [100, 50, 50]
+
+
+@pytest.mark.cuda
+@needs_gpu(40)
 def test_dropout_and_nonzero_past_32_bits():
     features = 2**12
     x = torch.ones(2**20 + 1, features, dtype=torch.bfloat16, device="cuda")
