@@ -14,7 +14,8 @@ struct Outputs {
 };
 
 // The bits of kTiles tiles, ranked. A lane holds one word of each tile, and not adjacent words, so
-// that a burst of trues is spread over many lanes.
+// that a burst of trues is spread over many lanes. A WarpBits for each tile would do, with twice
+// the scans, and a sparse visit would take up to 4% longer.
 template <int kTiles>
 struct TileWords {
   uint32_t words[kTiles];
