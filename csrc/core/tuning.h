@@ -19,12 +19,12 @@ constexpr int kTransposedVectors = 4;
 constexpr int kFillVectors = 4;
 constexpr int kPackVectors = 8;
 constexpr int kRowVectors = 2;
-constexpr int kStagedVectors = 4;
 constexpr int kSumVectors = 8;
 
 // Single elements that a thread has in flight.
 constexpr int kVisitElements = 8;
 constexpr int kGatherElements = 8;
+constexpr int kStagedIndices = 4;
 
 // Rows of a thread's patch in channels_last dropout with odd extents, at most 32. Memory favours
 // short patches, but there each of a patch's columns costs one Philox call more.
@@ -41,7 +41,7 @@ constexpr int kSparseTiles = 4;
 // Gather gives rows of this many bytes or more to whole warps.
 constexpr int kWideRowBytes = 1024;
 
-// Gather copies a row to shared memory first when it picks at least one element in this many. The
+// Gather copies rows to shared memory first when it picks at least one element in this many. The
 // stage is small enough to leave a multiprocessor all of its threads.
 constexpr int kStagedGatherRatio = 8;
 constexpr int kStageBytes = 24 << 10;

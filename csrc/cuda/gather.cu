@@ -1,10 +1,9 @@
-#include "vector.cuh"
+#include "staged_gather.h"
+#include "warp.cuh"
 #include "wide_rows.h"
 
 namespace torchmask::cuda {
 namespace {
-
-using tuning::kStageBytes, tuning::kStageThreads;
 
 template <class T, class Index, class Map>
 struct Gather {
@@ -18,31 +17,68 @@ struct Gather {
   __device__ Index index(int64_t j) const { return static_cast<const Index*>(indices.data)[j]; }
 };
 
+constexpr int kBatch = tuning::kGatherElements;
+
+template <class Offset>
+constexpr Offset kNowhere = ~Offset{0};
+
+// Where in the input the kBatch output elements from `first` lie, which are a warp's width apart.
+// Lanes past the output's end get places that are safe to read.
+struct LocateEach {
+  template <class Op, class Offset>
+  __device__ static void locate(const Op& op, Offset first, Offset (&sources)[kBatch]) {
+    const Offset numel = op.numel, inner = op.inner.value(), axis = op.indices.axis.value();
+    decltype(op.index(0)) index[kBatch];
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u) {
+      auto [j, column] = op.inner.divide(lesser<Offset>(first + u * kWarp, numel - 1));
+      if (op.outer > 1) {
+        const auto [o, within] = op.count.divide(j);
+        j = within;
+        column += o * axis * inner;
+      }
+      index[u] = op.index(j);
+      sources[u] = column;
+    }
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u) {
+      const int64_t row = op.indices.resolve(index[u]);
+      sources[u] = row == kNoRow ? kNowhere<Offset> : sources[u] + Offset(row) * inner;
+    }
+  }
+};
+
+// The same where a warp's elements lie in no more rows than it has lanes. Each lane then resolves
+// one index for them all.
+struct LocateRows {
+  static bool serves(int64_t inner) { return inner * (kWarp - 1) >= kBatch * kWarp; }
+
+  template <class Op>
+  __device__ static void locate(const Op& op, uint32_t first, uint32_t (&sources)[kBatch]) {
+    const uint32_t begin = first - lane();
+    const uint32_t last = lesser<uint32_t>(begin + kBatch * kWarp, op.numel) - 1;
+    const auto [first_row, skipped] = op.inner.divide(begin);
+    const auto [o, j] = op.count.divide(lesser(first_row + lane(), op.inner.divide(last).quotient));
+    const int64_t row = op.indices.resolve(op.index(j));
+    const uint32_t own =
+        row == kNoRow ? kNowhere<uint32_t> : (o * op.indices.axis.value() + row) * op.inner.value();
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u) {
+      const auto [owner, column] = op.inner.divide(skipped + u * kWarp + lane());
+      const uint32_t start = from_lane(own, owner);
+      sources[u] = start == kNowhere<uint32_t> ? start : start + column;
+    }
+  }
+};
+
 // Adjacent lanes make adjacent elements, so those of one row share their requests to memory. That
 // leaves few instructions for each, and offsets are 32 bits wide where they fit.
-template <class T, class Index, class Map, class Offset>
+template <class T, class Index, class Map, class Offset, class Locator>
 __global__ __launch_bounds__(kThreads) void gather_kernel(
     const __grid_constant__ Gather<T, Index, Map> op) {
-  constexpr int kBatch = tuning::kGatherElements;
-  const Offset numel = op.numel, inner = op.inner.value(), axis = op.indices.axis.value();
-  const Offset first = vector_start<kBatch, 1>(0);
-  Index index[kBatch];
-  Offset in_row_zero[kBatch];
-#pragma unroll
-  for (int u = 0; u < kBatch; ++u) {
-    auto [j, column] = op.inner.divide(lesser<Offset>(first + u * kWarp, numel - 1));
-    if (op.outer > 1) {
-      const auto [o, within] = op.count.divide(j);
-      j = within;
-      column += o * axis * inner;
-    }
-    index[u] = op.index(j);
-    in_row_zero[u] = column;
-  }
-
-  int64_t rows[kBatch];
-#pragma unroll
-  for (int u = 0; u < kBatch; ++u) rows[u] = op.indices.resolve(index[u]);
+  const Offset numel = op.numel, first = vector_start<kBatch, 1>(0);
+  Offset sources[kBatch];
+  Locator::locate(op, first, sources);
 
   Vec<T, 1> values[kBatch];
   bool changes[kBatch];
@@ -50,8 +86,8 @@ __global__ __launch_bounds__(kThreads) void gather_kernel(
   for (int u = 0; u < kBatch; ++u) {
     const Offset i = first + u * kWarp;
     changes[u] = i < numel;
-    if (rows[u] >= 0) {
-      values[u] = Vec<T, 1>::load_aligned(&op.input[in_row_zero[u] + Offset(rows[u]) * inner]);
+    if (sources[u] != kNowhere<Offset>) {
+      values[u] = Vec<T, 1>::load_aligned(&op.input[sources[u]]);
     } else if (!op.background.data) {
       values[u] = Vec<T, 1>::all(element_of<T>(op.constant));
     } else if (changes[u] &= op.background.data != op.output.data) {
@@ -62,44 +98,6 @@ __global__ __launch_bounds__(kThreads) void gather_kernel(
 #pragma unroll
   for (int u = 0; u < kBatch; ++u) {
     if (changes[u]) values[u].store_aligned(out + u * kWarp);
-  }
-}
-
-// For picking many single elements from each of many short rows. L1 serves scattered reads a line
-// at a time, and shared memory all at once, so a block copies its row there first.
-template <class T, class Index>
-__global__ __launch_bounds__(kStageThreads) void staged_gather_kernel(
-    const Gather<T, Index, Flat> op) {
-  constexpr int N = kPerVector<T>, kBatch = tuning::kStagedVectors;
-  __shared__ uint4 stage[kStageBytes / 16];
-  T* row = reinterpret_cast<T*>(stage);
-  const int axis = op.indices.axis.value();
-  const int64_t o = blockIdx.x, count = op.count.value();
-  for (int first = threadIdx.x * N; first < axis; first += kBatch * kStageThreads * N) {
-    Vec<T> loaded[kBatch];
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u) {
-      const int k = first + u * kStageThreads * N;
-      loaded[u] = op.input.load(o * axis + k, overlap(k, N, axis));
-    }
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u) {
-      const int k = first + u * kStageThreads * N;
-      if (k < axis) loaded[u].store_aligned(row + k);
-    }
-  }
-  __syncthreads();  // Any thread may pick any element.
-
-  for (int64_t first = threadIdx.x; first < count; first += kBatch * kStageThreads) {
-    Index picks[kBatch];
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u)
-      picks[u] = op.index(lesser(first + u * kStageThreads, count - 1));
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u) {
-      const int64_t j = first + u * kStageThreads, k = op.indices.resolve(picks[u]);
-      if (j < count) op.output[o * count + j] = k == kNoRow ? element_of<T>(op.constant) : row[k];
-    }
   }
 }
 
@@ -115,18 +113,14 @@ void launch_gather(const job::Gather& job, const Queue& queue) {
                                  Operand<T, Map>(job.background.view),
                                  job.background.constant,
                                  Operand<T>(job.output)};
-  auto kernel = gather_kernel<T, Index, Map, int64_t>;
+  auto kernel = gather_kernel<T, Index, Map, int64_t, LocateEach>;
   if constexpr (std::is_same_v<Map, Flat>) {
     if (job.outer * greater(count, axis) * job.inner <= INT32_MAX) {
-      kernel = gather_kernel<T, Index, Map, uint32_t>;
-    }
-    if (job.inner == 1 && !op.background.data && axis * sizeof(T) <= kStageBytes &&
-        count >= kStageThreads && count * tuning::kStagedGatherRatio >= axis &&
-        job.outer * kStageThreads >= multiprocessors() * tuning::kLoopingThreads) {
-      return launch<kStageThreads>(queue, staged_gather_kernel<T, Index>, job.outer, op);
+      kernel = LocateRows::serves(job.inner) ? gather_kernel<T, Index, Map, uint32_t, LocateRows>
+                                             : gather_kernel<T, Index, Map, uint32_t, LocateEach>;
     }
   }
-  launch(queue, kernel, ceil_div(op.numel, kThreads * tuning::kGatherElements), op);
+  launch(queue, kernel, ceil_div(op.numel, kThreads * kBatch), op);
 }
 
 __global__ __launch_bounds__(kThreads) void resolve_kernel(const job::Resolve job) {
@@ -146,6 +140,7 @@ void run(const job::Gather& job, const Queue& queue) {
   const bool flat = all_flat(job.input, job.background.view);
   if (flat && job.inner * job.element_size >= tuning::kWideRowBytes)
     return gather_wide_rows(job, queue);
+  if (const int rows = flat ? rows_to_stage(job) : 0) return gather_staged(job, rows, queue);
   with_element(job.element_size, [&](auto element) {
     with_map(flat, [&](auto map) {
       using T = decltype(element);

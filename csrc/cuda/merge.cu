@@ -1,6 +1,5 @@
 // Spreading values over the trues of their masks: scatter, decompress and unmask.
-#include <cuda_pipeline_primitives.h>
-
+#include "stage.cuh"
 #include "warp.cuh"
 
 namespace torchmask::cuda {
@@ -17,25 +16,6 @@ struct Merge {
   Constant constant;
   Operand<T> output;
 };
-
-// Starts copying `count` values to `stage`, as the whole vectors that hold them, and returns where
-// in the stage the first will be. Only a vector that overhangs the tensor goes piecemeal.
-template <class T>
-__device__ int stage_values(const T* values, int64_t total, int64_t first, int count, T* stage) {
-  constexpr int N = kPerVector<T>;
-  const int lead = lead_of(values + first);
-#pragma unroll 1
-  for (int k = lane() * N; k < lead + count; k += kWarp * N) {
-    const int64_t i = first - lead + k;
-    if (i >= 0 && i + N <= total) {
-      __pipeline_memcpy_async(stage + k, values + i, 16);
-    } else {
-#pragma unroll 1
-      for (int e = i < 0 ? -i : 0; e < overlap(i, N, total); ++e) stage[k + e] = values[i + e];
-    }
-  }
-  return lead;
-}
 
 // A warp makes a slice of the output. The masks are disjoint, so all sources' values for it fit
 // one stage together, and all of their loads are in flight at once.
@@ -72,8 +52,8 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(
 #pragma unroll 1
       for (int k = lane(); k < count; k += kWarp) stage[staged + k] = *values;
     } else {
-      lead = stage_values(values, op.outer * source.size, o * source.size + trues[s].rank, count,
-                          stage + staged);
+      lead = stage_values<kWarp>(values, op.outer * source.size, o * source.size + trues[s].rank,
+                                 count, stage + staged);
     }
     trues[s].before += staged + lead;
     staged += (lead + count + N - 1) / N * N;

@@ -109,11 +109,4 @@ struct WarpBits {
   }
 };
 
-// How many elements `p` lies past a 16-byte boundary. Staging a span that far into an aligned
-// buffer lets both sides of the copy use whole vectors.
-template <class T>
-__device__ int lead_of(const T* p) {
-  return reinterpret_cast<uintptr_t>(p) % 16 / sizeof(T);
-}
-
 }  // namespace torchmask::cuda

@@ -1,6 +1,7 @@
 // A gather of rows that are wide enough to occupy whole warps, as bytes.
 #include "wide_rows.h"
 
+#include "stage.cuh"
 #include "warp.cuh"
 
 namespace torchmask::cuda {

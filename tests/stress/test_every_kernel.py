@@ -43,7 +43,7 @@ def gathers(device):
             ((50, 131), 0),
             ((50, 1031), 0),
             ((9, 50, 16), 1),
-            ((2048, 50), 1),
+            ((5003, 51), 1),
         ]:
             x, index = random(shape, dtype, device), torch.randint(-60, 60, (259,)).to(device)
             yield tm.take(x, index, dim, mode="fill")

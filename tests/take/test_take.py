@@ -72,6 +72,15 @@ def test_wide_rows_at_every_alignment(device, dtype, width):
     assert_same(tm.take(x, index, 1, mode="fill", fill_value=3), expected)
 
 
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
+def test_narrow_rows_of_every_width(device, dtype):
+    index = torch.randint(-1, 19, (101,), device=device)
+    for width in range(1, 70):
+        x = random((3, 19, width), dtype, device)
+        expected = x[:, index].masked_fill(index[:, None] < 0, 3)
+        assert_same(tm.take(x, index, 1, mode="fill", fill_value=3), expected)
+
+
 def test_a_large_gather_checks_its_indices(device):
     x, index = random((50, 1024), device=device), torch.randint(-50, 50, (2000,), device=device)
     assert_same(tm.take(x, index, 0), x[index])
@@ -82,9 +91,11 @@ def test_a_large_gather_checks_its_indices(device):
 
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
-def test_many_columns_of_many_short_rows(device, dtype, index_dtype):
-    x = random((1300, 301), dtype, device)
-    index = torch.randint(-1, 301, (270,), dtype=index_dtype, device=device)
+@pytest.mark.parametrize("layout", ["contiguous", "misaligned"])
+@pytest.mark.parametrize(("rows", "count"), [(1300, 270), (5003, 1100)])
+def test_many_columns_of_many_short_rows(device, dtype, index_dtype, layout, rows, count):
+    x = LAYOUTS[layout](random((rows, 301), dtype, device))
+    index = torch.randint(-1, 301, (count,), dtype=index_dtype, device=device)
     index[0] = -1
     assert_same(tm.take(x, index, 1), x[:, index])
     assert_same(
@@ -213,7 +224,9 @@ def test_repeats_are_summed_wide_and_rounded_once(device, dtype, shape, count):
     y = tm.take(x, index.to(device), 1, mode="fill")
     assert_same(torch.autograd.grad(y, x, grad.to(y), retain_graph=True)[0], expected)
     with deterministic():
-        assert_same(torch.autograd.grad(y, x, grad.to(y))[0], expected)
+        for layout in ("contiguous", "misaligned"):
+            terms = LAYOUTS[layout](grad.to(y))
+            assert_same(torch.autograd.grad(y, x, terms, retain_graph=True)[0], expected)
 
 
 def test_deterministic_gradient_repeats_exactly(device):
