@@ -33,8 +33,8 @@ def dropout(
     # The commonest call goes straight to the operator, and leaves its other arguments to their
     # defaults. Each takes a twentieth of a small call to pass, and _drop a tenth to run.
     unshared = isinstance(shared_dims, tuple) and not shared_dims
-    plain = unshared and not inplace and seed is None and generator is None and not is_compiling()
-    if plain and isinstance(input, Tensor) and 0 <= p <= 1:
+    if unshared and not inplace and seed is None and generator is None and not is_compiling():
+        _check_options("dropout", input, p, seed, generator)
         return input if _is_idle(input, p, training) else call("dropout", input, p)
     return _drop("dropout", input, p, training, inplace, shared_dims, seed, generator)
 
