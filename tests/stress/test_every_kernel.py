@@ -48,6 +48,8 @@ def gathers(device):
             x, index = random(shape, dtype, device), torch.randint(-60, 60, (259,)).to(device)
             yield tm.take(x, index, dim, mode="fill")
             yield tm.take(LAYOUTS["permuted"](x), index.float(), dim, mode="wrap")
+    x = LAYOUTS["misaligned"](random((2200, 6144), torch.float32, device))  # A row fills a stage.
+    yield tm.take(x, torch.arange(-400, 400, device=device), 1)
 
 
 def sums(device):
