@@ -160,49 +160,65 @@ TM_AVX2 void pack_bytes(const uint8_t* in, int n, uint64_t significant, uint64_t
   generic::pack(in + i, n - i, significant, bits + i / 64);
 }
 
-// Philox on four blocks a vector. Each word sits in the low half of a 64-bit lane, where vpmuludq
-// wants it; the high halves hold rubbish until the end.
+// Swaps the middle two of every four lanes.
+TM_AVX2 __m256i swapped(__m256i lanes) {
+  return _mm256_shuffle_epi32(lanes, _MM_SHUFFLE(3, 1, 2, 0));
+}
+
+// The high halves of eight products, in swapped order: one shuffle can gather them no other way.
+TM_AVX2 __m256i swapped_high_products(__m256i lanes, __m256i multiplier) {
+  const __m256i even = _mm256_mul_epu32(lanes, multiplier);
+  const __m256i odd =
+      _mm256_mul_epu32(_mm256_shuffle_epi32(lanes, _MM_SHUFFLE(3, 3, 1, 1)), multiplier);
+  return _mm256_castps_si256(_mm256_shuffle_ps(_mm256_castsi256_ps(even), _mm256_castsi256_ps(odd),
+                                               _MM_SHUFFLE(3, 1, 3, 1)));
+}
+
+// Philox on eight blocks a vector, which make one word of keep bits. The lanes of a block's odd
+// words stay swapped against those of its even words, so that each round finds them in line.
 TM_AVX2 void keep_bits(KeepRule rule, int64_t first_word, int n, uint64_t* bits) {
-  constexpr int kVectors = 2;
-  const __m256i multiplier0 = _mm256_set1_epi64x(Philox::kMultiplier0);
-  const __m256i multiplier1 = _mm256_set1_epi64x(Philox::kMultiplier1);
+  static_assert(Philox::kRounds % 2 == 0, "The even words must end in the order they began in.");
+  constexpr int kVectors = 2;  // In flight, to hide the multiplier.
+  const __m256i multiplier0 = _mm256_set1_epi32(Philox::kMultiplier0);
+  const __m256i multiplier1 = _mm256_set1_epi32(Philox::kMultiplier1);
   const __m256i sign = _mm256_set1_epi16(INT16_MIN);  // AVX2 compares only signed halves.
-  const __m256i bound = _mm256_xor_si256(_mm256_set1_epi16(rule.high), sign);
-  for (int w = 0; w < n; ++w) {
+  const __m256i bound = _mm256_set1_epi16(rule.high) ^ sign;
+  // Interleaving the words of these blocks leaves them in the order 0..3, 4..7.
+  const __m256i order = _mm256_setr_epi32(0, 1, 4, 5, 2, 3, 6, 7);
+  for (int w = 0; w < n; w += kVectors) {
     __m256i x[kVectors][4];
     for (int v = 0; v < kVectors; ++v) {
-      x[v][0] = _mm256_add_epi64(_mm256_set1_epi64x((first_word + w) * 8 + v * 4),
-                                 _mm256_setr_epi64x(0, 1, 2, 3));
-      x[v][1] = _mm256_srli_epi64(x[v][0], 32);
+      const int64_t first_block = (first_word + w + v) * 8;
+      x[v][0] = _mm256_set1_epi32(first_block) | order;
+      x[v][1] = _mm256_set1_epi32(first_block >> 32);
       x[v][2] = x[v][3] = _mm256_setzero_si256();
     }
-    uint32_t key0 = rule.seed, key1 = rule.seed >> 32;
     for (int round = 0; round < Philox::kRounds; ++round) {
+      const auto key = Philox::Key::of(rule.seed, round);
       for (auto& word : x) {
-        const __m256i product0 = _mm256_mul_epu32(word[0], multiplier0);
-        const __m256i product1 = _mm256_mul_epu32(word[2], multiplier1);
-        word[0] = _mm256_srli_epi64(product1, 32) ^ word[1] ^ _mm256_set1_epi32(key0);
-        word[2] = _mm256_srli_epi64(product0, 32) ^ word[3] ^ _mm256_set1_epi32(key1);
-        word[1] = product1;
-        word[3] = product0;
+        const __m256i word0 = word[0], word2 = word[2];
+        word[0] = swapped_high_products(word2, multiplier1) ^ word[1] ^ _mm256_set1_epi32(key.low);
+        word[2] = swapped_high_products(word0, multiplier0) ^ word[3] ^ _mm256_set1_epi32(key.high);
+        word[1] = _mm256_mullo_epi32(word2, multiplier1);
+        word[3] = _mm256_mullo_epi32(word0, multiplier0);
       }
-      key0 += Philox::kKeyStep0;
-      key1 += Philox::kKeyStep1;
     }
-    uint64_t keep = 0;
-    __m256i ties = _mm256_setzero_si256();
-    for (int v = 0; v < kVectors; ++v) {
-      const __m256i front = _mm256_blend_epi32(x[v][0], _mm256_slli_epi64(x[v][1], 32), 0xaa);
-      const __m256i back = _mm256_blend_epi32(x[v][2], _mm256_slli_epi64(x[v][3], 32), 0xaa);
-      const __m256i even = _mm256_unpacklo_epi64(front, back) ^ sign;  // Blocks 0 and 2.
-      const __m256i odd = _mm256_unpackhi_epi64(front, back) ^ sign;
-      const uint32_t above = _mm256_movemask_epi8(
-          _mm256_packs_epi16(_mm256_cmpgt_epi16(even, bound), _mm256_cmpgt_epi16(odd, bound)));
-      keep |= uint64_t{above} << 32 * v;
-      ties |= _mm256_cmpeq_epi16(even, bound) | _mm256_cmpeq_epi16(odd, bound);
+    for (int v = 0; v < kVectors && w + v < n; ++v) {
+      __m256i above[4], ties = _mm256_setzero_si256();
+      for (int k = 0; k < 4; ++k) {
+        const __m256i draws = (k % 2 ? swapped(x[v][k]) : x[v][k]) ^ sign;
+        above[k] = _mm256_cmpgt_epi16(draws, bound);
+        ties |= _mm256_cmpeq_epi16(draws, bound);
+      }
+      const __m256i even = _mm256_packs_epi16(above[0], above[2]);
+      const __m256i odd = _mm256_packs_epi16(above[1], above[3]);
+      const __m256i front = _mm256_unpacklo_epi16(even, odd);
+      const __m256i back = _mm256_unpackhi_epi16(even, odd);
+      const uint32_t low = _mm256_movemask_epi8(_mm256_unpacklo_epi32(front, back));
+      const uint32_t high = _mm256_movemask_epi8(_mm256_unpackhi_epi32(front, back));
+      bits[w + v] = low | uint64_t{high} << 32;
+      if (_mm256_movemask_epi8(ties)) generic::keep_bits(rule, first_word + w + v, 1, bits + w + v);
     }
-    bits[w] = keep;
-    if (_mm256_movemask_epi8(ties)) generic::keep_bits(rule, first_word + w, 1, bits + w);
   }
 }
 

@@ -119,8 +119,9 @@ TM_AVX512 void positions(const uint64_t* bits, int n, int count, int64_t first, 
   }
 }
 
-// As for AVX2, with a vector making one word of keep bits and four in flight to hide the
-// multiplier.
+// Philox on eight blocks a vector, which make one word of keep bits, with four in flight to hide
+// the multiplier. Each word sits in the low half of a 64-bit lane, where vpmuludq wants it; the
+// high halves hold rubbish until the end.
 TM_AVX512 void keep_bits(KeepRule rule, int64_t first_word, int n, uint64_t* bits) {
   constexpr int kVectors = 4, kXor3 = 0x96;
   const __m512i multiplier0 = _mm512_set1_epi64(Philox::kMultiplier0);
