@@ -81,6 +81,9 @@ constexpr int64_t kRowStartBytes = 512;
 // With fewer than one true in this many, visiting them one by one beats shuffling every vector.
 constexpr int kSparseRatio = 16;
 
+// Vectors of Philox blocks in flight, to hide the multiplier. AVX2's was measured on an EPYC.
+constexpr int kAvx2PhiloxVectors = 2, kAvx512PhiloxVectors = 4;
+
 // Dropped values a thread that dropout_linear makes at a time, and that must stay in its cache.
 constexpr int64_t kProductElements = 64 << 10;
 

@@ -178,7 +178,7 @@ TM_AVX2 __m256i swapped_high_products(__m256i lanes, __m256i multiplier) {
 // words stay swapped against those of its even words, so that each round finds them in line.
 TM_AVX2 void keep_bits(KeepRule rule, int64_t first_word, int n, uint64_t* bits) {
   static_assert(Philox::kRounds % 2 == 0, "The even words must end in the order they began in.");
-  constexpr int kVectors = 2;  // In flight, to hide the multiplier.
+  constexpr int kVectors = tuning::kAvx2PhiloxVectors;
   const __m256i multiplier0 = _mm256_set1_epi32(Philox::kMultiplier0);
   const __m256i multiplier1 = _mm256_set1_epi32(Philox::kMultiplier1);
   const __m256i sign = _mm256_set1_epi16(INT16_MIN);  // AVX2 compares only signed halves.

@@ -119,11 +119,10 @@ TM_AVX512 void positions(const uint64_t* bits, int n, int count, int64_t first, 
   }
 }
 
-// Philox on eight blocks a vector, which make one word of keep bits, with four in flight to hide
-// the multiplier. Each word sits in the low half of a 64-bit lane, where vpmuludq wants it; the
-// high halves hold rubbish until the end.
+// Philox on eight blocks a vector, which make one word of keep bits. Each word sits in the low
+// half of a 64-bit lane, where vpmuludq wants it; the high halves hold rubbish until the end.
 TM_AVX512 void keep_bits(KeepRule rule, int64_t first_word, int n, uint64_t* bits) {
-  constexpr int kVectors = 4, kXor3 = 0x96;
+  constexpr int kVectors = tuning::kAvx512PhiloxVectors, kXor3 = 0x96;
   const __m512i multiplier0 = _mm512_set1_epi64(Philox::kMultiplier0);
   const __m512i multiplier1 = _mm512_set1_epi64(Philox::kMultiplier1);
   const __m512i bound = _mm512_set1_epi16(rule.high);
@@ -136,9 +135,9 @@ TM_AVX512 void keep_bits(KeepRule rule, int64_t first_word, int n, uint64_t* bit
       x[v][1] = _mm512_srli_epi64(x[v][0], 32);
       x[v][2] = x[v][3] = _mm512_setzero_si512();
     }
-    uint32_t key0 = rule.seed, key1 = rule.seed >> 32;
     for (int round = 0; round < Philox::kRounds; ++round) {
-      const __m512i keys0 = _mm512_set1_epi32(key0), keys1 = _mm512_set1_epi32(key1);
+      const auto key = Philox::Key::of(rule.seed, round);
+      const __m512i keys0 = _mm512_set1_epi32(key.low), keys1 = _mm512_set1_epi32(key.high);
       for (auto& word : x) {
         const __m512i product0 = _mm512_mul_epu32(word[0], multiplier0);
         const __m512i product1 = _mm512_mul_epu32(word[2], multiplier1);
@@ -147,8 +146,6 @@ TM_AVX512 void keep_bits(KeepRule rule, int64_t first_word, int n, uint64_t* bit
         word[1] = product1;
         word[3] = product0;
       }
-      key0 += Philox::kKeyStep0;
-      key1 += Philox::kKeyStep1;
     }
     for (int v = 0; v < kVectors && w + v < n; ++v) {
       const __m512i front = _mm512_mask_shuffle_epi32(x[v][0], 0xaaaa, x[v][1], _MM_PERM_CCAA);
