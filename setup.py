@@ -3,7 +3,14 @@
 from setuptools import setup
 
 setup(
-    packages=["torchmask", "torchmask._build", "torchmask.csrc"],
+    packages=[
+        "torchmask",
+        "torchmask._build",
+        "torchmask._integrations",
+        "torchmask._ops",
+        "torchmask._runtime",
+        "torchmask.csrc",
+    ],
     package_dir={"torchmask.csrc": "csrc"},
     package_data={
         "torchmask": ["py.typed"],

@@ -4,7 +4,9 @@ Importing this compiles nothing. The first call on a device builds that device's
 """
 
 from torchmask import nn
-from torchmask._dropout import (
+from torchmask._integrations.override import override
+from torchmask._integrations.patch import patch, unpatch
+from torchmask._ops.dropout import (
     alpha_dropout,
     dropout,
     dropout1d,
@@ -15,7 +17,7 @@ from torchmask._dropout import (
     dropout_mask,
     feature_alpha_dropout,
 )
-from torchmask._masks import (
+from torchmask._ops.masks import (
     argwhere,
     compress,
     decompress,
@@ -30,11 +32,9 @@ from torchmask._masks import (
     nonzero_static,
     unmask,
 )
-from torchmask._native import load_ops
-from torchmask._override import override
-from torchmask._packed_mask import PackedMask
-from torchmask._patch import patch, unpatch
-from torchmask._take import embedding, index_select, take
+from torchmask._ops.packed_mask import PackedMask
+from torchmask._ops.take import embedding, index_select, take
+from torchmask._runtime.loading import load_ops
 
 __version__ = "0.1.0"
 

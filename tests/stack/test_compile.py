@@ -185,7 +185,9 @@ def test_opcheck_of_every_primitive(device):
     with operators_called() as calls:
         for program in programs.STATIC.values():
             value_and_gradient(program, *programs.inputs(device))
-    assert {op.__name__.removesuffix(".default") for op in calls} == set(tm._batching._RULES)
+    assert {op.__name__.removesuffix(".default") for op in calls} == set(
+        tm._runtime.batching._RULES
+    )
 
     def fresh(x):
         return leaf(*x.shape, dtype=x.dtype, device=x.device) if x.is_floating_point() else x

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils import _pytree as pytree
 
-from torchmask import _native
+from torchmask._runtime.loading import find_operator
 
 # By identity: equal meshes may belong to process groups of different lifetimes.
 _checked_meshes: weakref.WeakValueDictionary[tuple[int, int], DeviceMesh] = (
@@ -23,12 +23,12 @@ _checked_meshes: weakref.WeakValueDictionary[tuple[int, int], DeviceMesh] = (
 )
 
 
-def call(name: str, args: tuple[Any, ...]) -> Tensor:
+def call(name: str, *args: Any) -> Tensor:
     if name.endswith("_"):
         target: Tensor = args[0]
         if not isinstance(target, DTensor):
             raise RuntimeError(f"{name}: input must be a DTensor when another argument is one")
-        return target.copy_(call(name[:-1], args))
+        return target.copy_(call(name[:-1], *args))
     if name == "dropout":
         return _dropout(*args)
     if name == "dropout_add":
@@ -38,12 +38,17 @@ def call(name: str, args: tuple[Any, ...]) -> Tensor:
     return _on_replicas(name, args)
 
 
+def _call_locally(name: str, *args: Any) -> Tensor:
+    result: Tensor = find_operator(name)(*args)
+    return result
+
+
 def _on_replicas(name: str, args: tuple[Any, ...]) -> Tensor:
     """Plain tensors among the arguments count as replicated."""
     meshes = [leaf.device_mesh for leaf in pytree.tree_leaves(args) if isinstance(leaf, DTensor)]
     if any(mesh != meshes[0] for mesh in meshes):
         raise RuntimeError(f"{name}: DTensor arguments must share one device mesh")
-    result = _native.call(name, *pytree.tree_map_only(DTensor, lambda t: t.full_tensor(), args))
+    result = _call_locally(name, *pytree.tree_map_only(DTensor, lambda t: t.full_tensor(), args))
     return DTensor.from_local(result, meshes[0], [Replicate()] * meshes[0].ndim, run_check=False)
 
 
@@ -58,7 +63,7 @@ def _dropout(
     if isinstance(seed, DTensor):
         seed = seed.full_tensor()
     if not isinstance(input, DTensor):
-        return _native.call("dropout", input, p, shared_dims, alpha, seed, generator)
+        return _call_locally("dropout", input, p, shared_dims, alpha, seed, generator)
     mesh = input.device_mesh
     if seed is None:
         _check_generators_agree(mesh, generator)
@@ -74,7 +79,7 @@ def _dropout(
             origin[place.dim] += start
             sizes[place.dim] = min(chunk, sizes[place.dim] - start)
 
-    result = _native.call(
+    result = _call_locally(
         "dropout", local, p, shared_dims, alpha, seed, generator, input.shape, origin
     )
     dropped = DTensor.from_local(result, mesh, boxes, shape=input.shape, stride=input.stride())

@@ -51,19 +51,21 @@ def unpatch(model: torch.nn.Module) -> list[str]:
 def _replacements() -> dict[type, type]:
     if "peft" not in sys.modules:  # Then no model has a LoRA layer.
         return _DROPOUTS
-    from torchmask import _lora
+    from torchmask._integrations import peft_lora
 
-    return {**_DROPOUTS, _lora.lora.Linear: _lora._LoraLinear}
+    return {**_DROPOUTS, peft_lora.lora.Linear: peft_lora._LoraLinear}
 
 
 def _why_not_lora(module: torch.nn.Module) -> str | None:
     """For a LoRA layer that cannot be served, the reason."""
     if "peft" not in sys.modules:
         return None
-    from torchmask import _lora
+    from torchmask._integrations import peft_lora
 
-    if not isinstance(module, _lora.lora.LoraLayer) or isinstance(module, _lora._LoraLinear):
+    if not isinstance(module, peft_lora.lora.LoraLayer) or isinstance(
+        module, peft_lora._LoraLinear
+    ):
         return None
-    if type(module) is not _lora.lora.Linear:
+    if type(module) is not peft_lora.lora.Linear:
         return f"it is a {type(module).__module__}.{type(module).__name__}"
-    return next(filter(None, (_lora.obstacle(module, name) for name in module.lora_A)), None)
+    return next(filter(None, (peft_lora.obstacle(module, name) for name in module.lora_A)), None)

@@ -6,8 +6,8 @@ import torch
 from peft.tuners import lora
 from torch import Tensor
 
-from torchmask import nn
-from torchmask._dropout import dropout_linear
+from torchmask._ops.dropout import dropout_linear
+from torchmask._ops.modules import Dropout
 
 
 def obstacle(layer: Any, adapter: str) -> str | None:
@@ -17,7 +17,7 @@ def obstacle(layer: Any, adapter: str) -> str | None:
     first, dropout = layer.lora_A[adapter], layer.lora_dropout[adapter]
     if type(first) is not torch.nn.Linear:
         return f"its lora_A is a {type(first).__name__}"
-    if type(dropout) not in (nn.Dropout, torch.nn.Dropout, torch.nn.Identity):
+    if type(dropout) not in (Dropout, torch.nn.Dropout, torch.nn.Identity):
         return f"its dropout is a {type(dropout).__name__}"
     return None
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmask._native import call, check_tensor
+from torchmask._runtime.dispatch import call
+from torchmask._runtime.type_checks import check_tensor
 
 
 class PackedMask:

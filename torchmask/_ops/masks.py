@@ -10,9 +10,10 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from torchmask._arguments import Value, deliver, split_value
-from torchmask._native import call, check_tensor
-from torchmask._packed_mask import Mask, PackedMask, count_for_check, count_for_size, split_mask
+from torchmask._ops.arguments import Value, deliver, split_value
+from torchmask._ops.packed_mask import Mask, PackedMask, count_for_check, count_for_size, split_mask
+from torchmask._runtime.dispatch import call
+from torchmask._runtime.type_checks import check_tensor
 
 
 def masked_select(

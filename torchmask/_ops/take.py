@@ -5,8 +5,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from torchmask._arguments import Value, deliver, split_value
-from torchmask._native import call, check_tensor
+from torchmask._ops.arguments import Value, deliver, split_value
+from torchmask._runtime.dispatch import call
+from torchmask._runtime.type_checks import check_tensor
 
 Mode = Literal["raise", "clip", "wrap", "fill"]
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchmask import _dropout, _masks, _take
-from torchmask._native import call
+from torchmask._ops import dropout, masks, take
+from torchmask._runtime.dispatch import call
 
 # Below this many elements a gather is all overhead, and torch's is less.
 _SMALL_GATHER = 1 << 18
@@ -98,17 +98,17 @@ def _route_dropout(function: _Route) -> _Route:
 
 
 def _masked_fill_(input: Tensor, mask: Tensor, value: Any) -> Tensor | None:
-    return None if call("may_overlap", input) else _masks.masked_fill_(input, mask, value)
+    return None if call("may_overlap", input) else masks.masked_fill_(input, mask, value)
 
 
 def _masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    return _masks.masked_scatter(input, mask, source, check=False)
+    return masks.masked_scatter(input, mask, source, check=False)
 
 
 def _masked_scatter_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor | None:
     if call("may_overlap", input):
         return None
-    return _masks.masked_scatter_(input, mask, source, check=False)
+    return masks.masked_scatter_(input, mask, source, check=False)
 
 
 def _index(input: Tensor, index: object) -> Tensor | None:
@@ -116,23 +116,23 @@ def _index(input: Tensor, index: object) -> Tensor | None:
         return None
     if index.dim() < input.dim() and not input.is_contiguous():  # torch keeps the rows' strides.
         return None
-    return _masks.compress(input, index)
+    return masks.compress(input, index)
 
 
 def _take_flat(input: Tensor, index: Tensor) -> Tensor | None:
-    return _take.take(input, index, check=False) if index.numel() >= _SMALL_GATHER else None
+    return take.take(input, index, check=False) if index.numel() >= _SMALL_GATHER else None
 
 
 def _index_select(input: Tensor, dim: int, index: Tensor) -> Tensor | None:
     if input.dim() == 0 or input.numel() * index.numel() < _SMALL_GATHER * max(1, input.size(dim)):
         return None
-    return _take.index_select(input, dim, index, check=False)
+    return take.index_select(input, dim, index, check=False)
 
 
 def _embedding(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     if weight.dim() != 2 or input.numel() * weight.shape[1] < _SMALL_GATHER:
         return None
-    return _take.embedding(input, weight, *args, **kwargs, check=False)
+    return take.embedding(input, weight, *args, **kwargs, check=False)
 
 
 def _function_and_method(name: str, route: _Route) -> dict[Any, _Route]:
@@ -140,20 +140,20 @@ def _function_and_method(name: str, route: _Route) -> dict[Any, _Route]:
 
 
 _ROUTES: dict[Any, _Route] = {
-    F.dropout: _route_dropout(_dropout.dropout),
-    F.dropout1d: _route_dropout(_dropout.dropout1d),
-    F.dropout2d: _route_dropout(_dropout.dropout2d),
-    F.dropout3d: _route_dropout(_dropout.dropout3d),
-    F.alpha_dropout: _route_dropout(_dropout.alpha_dropout),
-    F.feature_alpha_dropout: _route_dropout(_dropout.feature_alpha_dropout),
+    F.dropout: _route_dropout(dropout.dropout),
+    F.dropout1d: _route_dropout(dropout.dropout1d),
+    F.dropout2d: _route_dropout(dropout.dropout2d),
+    F.dropout3d: _route_dropout(dropout.dropout3d),
+    F.alpha_dropout: _route_dropout(dropout.alpha_dropout),
+    F.feature_alpha_dropout: _route_dropout(dropout.feature_alpha_dropout),
     F.embedding: _embedding,
     Tensor.masked_fill_: _masked_fill_,
     Tensor.masked_scatter_: _masked_scatter_,
     Tensor.__getitem__: _index,
-    **_function_and_method("masked_select", _masks.masked_select),
+    **_function_and_method("masked_select", masks.masked_select),
     **_function_and_method("masked_scatter", _masked_scatter),
-    **_function_and_method("masked_fill", _masks.masked_fill),
-    **_function_and_method("nonzero", _masks.nonzero),
+    **_function_and_method("masked_fill", masks.masked_fill),
+    **_function_and_method("nonzero", masks.nonzero),
     **_function_and_method("take", _take_flat),
     **_function_and_method("index_select", _index_select),
 }

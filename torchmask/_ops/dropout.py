@@ -9,7 +9,8 @@ import torch
 from torch import Generator, Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from torchmask._native import call, check_tensor
+from torchmask._runtime.dispatch import call
+from torchmask._runtime.type_checks import check_tensor
 
 Seed = int | Tensor
 

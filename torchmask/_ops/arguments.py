@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from torchmask._native import check_tensor
+from torchmask._runtime.type_checks import check_tensor
 
 Value = bool | int | float | complex | Tensor
 

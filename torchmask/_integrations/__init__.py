@@ -1,0 +1,1 @@
+"""Brings torchmask to models and code that were written without it."""

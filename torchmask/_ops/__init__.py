@@ -1,0 +1,1 @@
+"""The public functions and modules, by family. They prepare arguments for the C++ operators."""

@@ -1,0 +1,90 @@
+"""The modules that `torchmask.nn` exports."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+import torch.fx
+from torch import Tensor
+
+from torchmask._ops.dropout import (
+    alpha_dropout,
+    dropout,
+    dropout1d,
+    dropout2d,
+    dropout3d,
+    feature_alpha_dropout,
+)
+
+_PUBLIC_MODULE = "torchmask.nn"
+
+# symbolic_trace records these as single calls, as it does torch's.
+for _function in (alpha_dropout, dropout, dropout1d, dropout2d, dropout3d, feature_alpha_dropout):
+    torch.fx.wrap(_function.__name__)
+
+
+class _Module:
+    def _drop(self, input: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, input: Tensor) -> Tensor:
+        # symbolic_trace enters any module that is not torch's, and would fix `training` and `p`.
+        if isinstance(input, torch.fx.Proxy) and type(self).__module__ == _PUBLIC_MODULE:
+            tracer: Any = input.tracer
+            if tracer.root is not self:
+                return cast(
+                    Tensor, tracer.create_proxy("call_method", "forward", (self, input), {})
+                )
+        return self._drop(input)
+
+
+class Dropout(_Module, torch.nn.Dropout):
+    """`torch.nn.Dropout`, which can share one decision along `shared_dims`."""
+
+    shared_dims: tuple[int, ...] = ()  # For a module that `patch` turned into this class.
+
+    def __init__(
+        self, p: float = 0.5, inplace: bool = False, *, shared_dims: Sequence[int] = ()
+    ) -> None:
+        super().__init__(p, inplace)
+        self.shared_dims = tuple(shared_dims)
+
+    def _drop(self, input: Tensor) -> Tensor:
+        return dropout(input, self.p, self.training, self.inplace, shared_dims=self.shared_dims)
+
+    def extra_repr(self) -> str:
+        shared = f", shared_dims={self.shared_dims}" if self.shared_dims else ""
+        return super().extra_repr() + shared
+
+
+class Dropout1d(_Module, torch.nn.Dropout1d):
+    def _drop(self, input: Tensor) -> Tensor:
+        return dropout1d(input, self.p, self.training, self.inplace)
+
+
+class Dropout2d(_Module, torch.nn.Dropout2d):
+    def _drop(self, input: Tensor) -> Tensor:
+        return dropout2d(input, self.p, self.training, self.inplace)
+
+
+class Dropout3d(_Module, torch.nn.Dropout3d):
+    def _drop(self, input: Tensor) -> Tensor:
+        return dropout3d(input, self.p, self.training, self.inplace)
+
+
+# torch's two alpha modules ignore `inplace`, so a model that sets it still expects a new tensor.
+
+
+class AlphaDropout(_Module, torch.nn.AlphaDropout):
+    def _drop(self, input: Tensor) -> Tensor:
+        return alpha_dropout(input, self.p, self.training)
+
+
+class FeatureAlphaDropout(_Module, torch.nn.FeatureAlphaDropout):
+    def _drop(self, input: Tensor) -> Tensor:
+        return feature_alpha_dropout(input, self.p, self.training)
+
+
+# Pickles name the public module.
+for _class in _Module.__subclasses__():
+    _class.__module__ = _PUBLIC_MODULE

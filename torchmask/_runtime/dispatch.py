@@ -1,0 +1,48 @@
+"""Calls an operator by name, by the cheapest path that its arguments allow."""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torchmask._runtime.loading import find_operator
+from torchmask._runtime.type_checks import check_against_schema
+
+# Arguments of these types cannot be or hold a DTensor.
+_ORDINARY = frozenset(
+    {Tensor, torch.nn.Parameter, torch.Size, type(None), bool, int, float, tuple, str}
+)
+
+
+def call(name: str, *args: Any) -> Tensor:
+    if not is_dynamo_compiling() and _ORDINARY.issuperset(map(type, args)):
+        operator = _bare_operator(name)
+    elif any(type(arg) not in _ORDINARY and _holds_dtensor(arg) for arg in args):
+        from torchmask._runtime import distributed
+
+        operator = functools.partial(distributed.call, name)
+    else:
+        operator = find_operator(name)
+    try:
+        result: Tensor = operator(*args)
+    except RuntimeError:
+        check_against_schema(find_operator(name)._schema, args)
+        raise
+    return result
+
+
+@functools.cache
+def _bare_operator(name: str) -> Any:
+    """Without its Python wrapper, which takes a tenth of a small call. Dynamo cannot trace this."""
+    return find_operator(name).op
+
+
+def _holds_dtensor(arg: object) -> bool:
+    if isinstance(arg, list):
+        return any(_holds_dtensor(item) for item in arg)
+    # That module takes long to import, and nobody can have a DTensor without it.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(arg, module.DTensor)
