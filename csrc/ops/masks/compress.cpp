@@ -1,8 +1,8 @@
 // The primitives that give one output for each true of a mask.
 #include "../../core/tuning.h"
+#include "../index/primitives.h"
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
-#include "../take/primitives.h"
 #include "primitives.h"
 
 namespace torchmask {

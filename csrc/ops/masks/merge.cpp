@@ -1,10 +1,10 @@
 // The primitive that spreads values over the trues of masks.
 #include <ATen/LegacyVmapTransforms.h>
 
+#include "../index/primitives.h"
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
 #include "../support/in_place.h"
-#include "../take/primitives.h"
 #include "primitives.h"
 
 namespace torchmask {

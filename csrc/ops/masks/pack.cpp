@@ -1,5 +1,5 @@
 // Making packed masks, and reading counts from them.
-#include "../take/primitives.h"
+#include "../index/primitives.h"
 #include "primitives.h"
 
 namespace torchmask {

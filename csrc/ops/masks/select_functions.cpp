@@ -1,9 +1,9 @@
 // The functions that read the trues of a mask: nonzero, compress and masked_select.
 #include <ATen/ops/arange.h>
 
+#include "../index/primitives.h"
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
-#include "../take/primitives.h"
 #include "mask.h"
 
 namespace torchmask {

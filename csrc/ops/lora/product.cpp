@@ -3,9 +3,9 @@
 #include <ATen/ops/mm.h>
 
 #include "../../core/tuning.h"
+#include "../dropout/primitives.h"
 #include "../support/autograd.h"
 #include "../support/backend.h"
-#include "primitives.h"
 
 namespace torchmask {
 

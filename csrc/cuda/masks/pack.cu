@@ -1,5 +1,5 @@
 // Making a packed mask, and reading counts from it.
-#include "warp.cuh"
+#include "../support/warp.cuh"
 
 namespace torchmask::cuda {
 namespace {

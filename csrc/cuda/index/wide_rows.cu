@@ -1,8 +1,8 @@
 // A gather of rows that are wide enough to occupy whole warps, as bytes.
 #include "wide_rows.h"
 
-#include "stage.cuh"
-#include "warp.cuh"
+#include "../support/stage.cuh"
+#include "../support/warp.cuh"
 
 namespace torchmask::cuda {
 namespace {

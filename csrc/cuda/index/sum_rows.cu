@@ -2,8 +2,8 @@
 // chunk of the sorted list, and hands the runs that cross its ends to a list 16 times shorter,
 // which is summed in the same way. So a row that is named a million times is spread over the whole
 // GPU, and the order of the additions is fixed.
+#include "../support/floats.cuh"
 #include "columns.cuh"
-#include "floats.cuh"
 #include "sort.h"
 
 namespace torchmask::cuda {

@@ -1,7 +1,7 @@
 // Two ways to share the columns of a row among `threads` threads, N to each.
 #pragma once
 
-#include "vector.cuh"
+#include "../support/vector.cuh"
 
 namespace torchmask::cuda {
 

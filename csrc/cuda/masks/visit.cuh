@@ -1,7 +1,7 @@
 // Writing one output for each true of a mask, element by element.
 #pragma once
 
-#include "warp.cuh"
+#include "../support/warp.cuh"
 
 namespace torchmask::cuda {
 

@@ -1,5 +1,5 @@
 // Selecting the elements at the trues of a mask, and padding the result.
-#include "stage.cuh"
+#include "../support/stage.cuh"
 #include "visit.cuh"
 
 namespace torchmask::cuda {

@@ -4,7 +4,7 @@
 
 #include <cfloat>
 
-#include "../warp.cuh"
+#include "../support/warp.cuh"
 
 namespace torchmask::cuda {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "run.h"
+#include "../run.h"
 
 namespace torchmask::cuda {
 

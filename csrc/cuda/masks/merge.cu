@@ -1,6 +1,6 @@
 // Spreading values over the trues of their masks: scatter, decompress and unmask.
-#include "stage.cuh"
-#include "warp.cuh"
+#include "../support/stage.cuh"
+#include "../support/warp.cuh"
 
 namespace torchmask::cuda {
 namespace {

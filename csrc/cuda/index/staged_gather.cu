@@ -2,7 +2,7 @@
 // time, and shared memory all at once, so a block copies its rows there first.
 #include "staged_gather.h"
 
-#include "stage.cuh"
+#include "../support/stage.cuh"
 
 namespace torchmask::cuda {
 namespace {

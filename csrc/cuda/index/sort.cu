@@ -3,7 +3,7 @@
 
 #include <cub/device/device_radix_sort.cuh>
 
-#include "launch.cuh"
+#include "../support/launch.cuh"
 
 namespace torchmask::cuda {
 namespace {

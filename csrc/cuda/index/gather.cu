@@ -1,5 +1,5 @@
+#include "../support/warp.cuh"
 #include "staged_gather.h"
-#include "warp.cuh"
 #include "wide_rows.h"
 
 namespace torchmask::cuda {

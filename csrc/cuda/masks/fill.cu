@@ -1,4 +1,4 @@
-#include "warp.cuh"
+#include "../support/warp.cuh"
 
 namespace torchmask::cuda {
 namespace {

@@ -3,8 +3,8 @@
 #include <stdexcept>
 #include <string>
 
-#include "../core/tuning.h"
-#include "run.h"
+#include "../../core/tuning.h"
+#include "../run.h"
 
 namespace torchmask::cuda {
 

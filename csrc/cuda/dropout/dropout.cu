@@ -1,5 +1,5 @@
-#include "floats.cuh"
-#include "warp.cuh"
+#include "../support/floats.cuh"
+#include "../support/warp.cuh"
 
 namespace torchmask::cuda {
 namespace {

@@ -1,7 +1,7 @@
 // A warp's loads and stores of a row-major matrix, in runs of eight elements.
 #pragma once
 
-#include "../floats.cuh"
+#include "../support/floats.cuh"
 #include "mma.cuh"
 
 namespace torchmask::cuda {
