@@ -4,7 +4,7 @@
 // and drops its calls.
 #pragma once
 
-#include "../core/tuning.h"
+#include "tuning.h"
 
 namespace torchmask::cpu {
 

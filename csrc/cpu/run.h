@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "../core/jobs.h"
-#include "../core/tuning.h"
+#include "tuning.h"
 
 namespace torchmask::cpu {
 

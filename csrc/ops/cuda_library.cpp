@@ -5,6 +5,7 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "../cuda/run.h"
+#include "../cuda/tuning.h"
 #include "support/gpu.h"
 
 namespace torchmask {
@@ -22,6 +23,11 @@ void enqueue(Variant job) {
 }
 
 class CudaGpu final : public Gpu {
+  Tuning tuning() const override {
+    using namespace cuda::tuning;
+    return {kHeavyGatherBytes, kHeavyBytesPerIndex, kEarlyListWidth};
+  }
+
   void run(job::AnyJob job) const override { enqueue(job); }
   void run(job::AnyGpuJob job) const override { enqueue(job); }
 

@@ -3,8 +3,8 @@
 #include <stdexcept>
 #include <string>
 
-#include "../../core/tuning.h"
 #include "../run.h"
+#include "../tuning.h"
 
 namespace torchmask::cuda {
 

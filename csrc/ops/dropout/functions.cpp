@@ -1,55 +1,12 @@
-#include <ATen/EmptyTensor.h>
-#include <ATen/core/Generator.h>
 #include <ATen/native/TypeProperties.h>
-#include <ATen/ops/randint.h>
 
 #include "../support/autograd.h"
-#include "../support/backend.h"
 #include "../support/in_place.h"
 #include "primitives.h"
+#include "seed.h"
 
 namespace torchmask {
 namespace {
-
-using OptionalGenerator = std::optional<at::Generator>;
-
-void check_real(const char* op, const char* name, const Tensor& tensor) {
-  check_dense(op, name, tensor);
-  const ScalarType dtype = tensor.scalar_type();
-  TORCH_CHECK(
-      dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat || dtype == at::kDouble,
-      op, ": ", name, " must be float16, bfloat16, float32 or float64, but has dtype ", dtype);
-}
-
-// Primitives are pure. All of their randomness comes from this one randint, which the compiler,
-// checkpointing, vmap and CUDA graphs each know how to treat.
-Tensor seed_for(const Tensor& input, const OptionalTensor& given,
-                const OptionalGenerator& generator) {
-  Tensor seed;
-  if (given) {
-    seed = *given;
-  } else {
-    const bool foreign = generator && generator->device().type() != input.device().type();
-    if (input.is_cuda() && is_plain(input)) {
-      const Backend backend(input.device());
-      const bool capturing = backend.gpu()->is_capturing();
-      TORCH_CHECK(!(capturing && foreign),
-                  "dropout: generator must be a CUDA one during graph "
-                  "capture, or every replay would repeat one mask");
-      if (!capturing && !foreign) {
-        seed = at::detail::empty_cpu({}, at::kLong);
-        *seed.data_ptr<int64_t>() = backend.gpu()->draw_seed(generator);
-        return seed;
-      }
-    }
-    const auto options =
-        at::dtype(at::kLong).device(foreign ? generator->device() : input.device());
-    seed = generator ? at::randint(INT64_MIN, INT64_MAX, {}, generator, options)
-                     : at::randint(INT64_MIN, INT64_MAX, {}, options);
-  }
-  if (seed.dim() > 0) seed = seed.reshape({});
-  return seed.is_cpu() || seed.device() == input.device() ? seed : seed.to(input.device());
-}
 
 // Row-major strides over `shape` with each shared dim counted as 1, and 0 along it.
 ShapeVector stream_strides(const char* op, Shape shape, at::IntArrayRef shared_dims = {}) {
@@ -151,39 +108,6 @@ Tensor dropout_add(const Tensor& input, const Tensor& residual, const OptionalTe
                        dtype);
 }
 
-Tensor dropout_linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
-                      double p, std::optional<ScalarType> autocast, const OptionalTensor& seed,
-                      OptionalGenerator generator) {
-  const char* op = "dropout_linear";
-  check_real(op, "input", input);
-  check_real(op, "weight", weight);
-  check_same_device(op, "weight", weight, input);
-  if (weight.dim() == 1) {
-    return dropout_linear(input, weight.unsqueeze(0), bias, p, autocast, seed, generator)
-        .squeeze(-1);
-  }
-  TORCH_CHECK(
-      input.dim() >= 1 && weight.dim() == 2 && equal(input.sym_size(-1), weight.sym_size(1)), op,
-      ": input must have shape [..., in] and weight [out, in], but they have ", input.sym_sizes(),
-      " and ", weight.sym_sizes());
-  const bool casts = autocast && weight.scalar_type() != at::kDouble;
-  const ScalarType compute = casts ? *autocast : weight.scalar_type();
-  const auto multiply = [&](const OptionalTensor& row_bias) {
-    return dropout_product(input, weight, row_bias, seed_for(input, seed, generator), p,
-                           job::DropoutProduct::kY, compute, compute);
-  };
-  if (!bias) return multiply(std::nullopt);
-
-  check_real(op, "bias", *bias);
-  check_same_device(op, "bias", *bias, input);
-  TORCH_CHECK(casts || bias->scalar_type() == compute, op, ": bias must have the weight's dtype ",
-              compute, ", but has ", bias->scalar_type());
-  const ShapeVector shape = replace_dims(input.sym_sizes(), input.dim() - 1, 1, weight.sym_size(0));
-  check_broadcasts_to(op, "bias", *bias, shape);
-  if (bias->dim() > 1) return multiply(std::nullopt).add(bias->to(compute));
-  return multiply(expand_to(*bias, weight.sym_size(0)));
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchmask, library) {
@@ -205,10 +129,6 @@ TORCH_LIBRARY_FRAGMENT(torchmask, library) {
                   "dropout_add(Tensor input, Tensor residual, Tensor? bias, float p, Tensor? seed, "
                   "Generator? generator) -> Tensor",
                   dropout_add, random);
-  define_function(library,
-                  "dropout_linear(Tensor input, Tensor weight, Tensor? bias, float p, "
-                  "ScalarType? autocast, Tensor? seed, Generator? generator) -> Tensor",
-                  dropout_linear, random);
 }
 
 }  // namespace torchmask

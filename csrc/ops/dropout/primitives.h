@@ -1,6 +1,9 @@
 #pragma once
 
-#include "../support/tensors.h"
+#include "../support/checks.h"
+#include "../support/memory.h"
+#include "../support/shapes.h"
+#include "../support/views.h"
 
 namespace torchmask {
 
@@ -32,12 +35,5 @@ bool is_kernel_pair(ScalarType a, ScalarType b);
 // `seed` is on the result's device.
 extern const Operator<Tensor(const Tensor& seed, double p, Shape shape, Shape stream_strides)>
     keep_mask;
-
-// job::DropoutProduct on tensors, for any rank. `a` and `b` are the two factors other than
-// `result`, in the order x, w, y. They are cast to `compute`, and the result to `dtype`.
-extern const Operator<Tensor(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
-                             const Tensor& seed, double p, int64_t result, ScalarType compute,
-                             ScalarType dtype)>
-    dropout_product;
 
 }  // namespace torchmask

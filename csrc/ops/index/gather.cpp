@@ -1,7 +1,6 @@
 // A gather of rows, and its adjoint.
 #include <ATen/Context.h>
 
-#include "../../core/tuning.h"
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
 #include "primitives.h"
@@ -14,18 +13,26 @@ const decltype(sum_rows) sum_rows("_sum_rows");
 
 namespace {
 
-// Runs the job that `make_job` makes of the indices, and raises for any that is out of range. Where
-// that job is `heavy`, a GPU checks them first, so that the host need not wait for its end.
+bool is_heavy(const Gpu& gpu, uint64_t output_bytes, int64_t indices) {
+  const Gpu::Tuning tuning = gpu.tuning();
+  return output_bytes >= tuning.heavy_gather_bytes &&
+         output_bytes / indices >= tuning.heavy_bytes_per_index;
+}
+
+// Runs the job that `make_job` builds from the indices, and raises for any that is out of range.
+// Before a job that writes many bytes, a GPU checks the indices in a kernel of their own, so that
+// the host waits only for that one.
 template <class MakeJob>
 void run_indexed(const Tensor& index, int64_t length, IndexMode mode, bool check,
-                 std::string_view op, bool heavy, const MakeJob& make_job) {
+                 std::string_view op, uint64_t output_bytes, const MakeJob& make_job) {
   if (index.numel() == 0) return;
   TORCH_CHECK_INDEX(length > 0 || mode == IndexMode::kFill, op, ": cannot take from an empty axis");
   const Backend backend(index.device());
   const CheckedIndices checked(backend, index, length, mode, check);
   const auto run = [&](const auto& job) { backend.run(&job); };
   std::optional<std::string> bad;
-  if (heavy && backend.gpu() && checked.indices.fault) {
+  if (backend.gpu() && checked.indices.fault &&
+      is_heavy(*backend.gpu(), output_bytes, index.numel())) {
     const Tensor rows = allocate(index.sym_sizes(), index.options().dtype(at::kLong));
     run(job::Resolve{checked.indices, rows.data_ptr<int64_t>()});
     bad = checked.wait_for_fault([&] { run(make_job(resolved_indices(rows, length))); });
@@ -41,7 +48,7 @@ Tensor resolve_kernel(const Tensor& index, SymInt length, int64_t mode, bool che
   Tensor rows = allocate(index.sym_sizes(), index.options().dtype(at::kLong));
   if (rows.is_meta()) return rows;
   run_indexed(
-      index, length.expect_int(), IndexMode(mode), check, op, /*heavy=*/false,
+      index, length.expect_int(), IndexMode(mode), check, op, rows.nbytes(),
       [&](const Indices& indices) { return job::Resolve{indices, rows.data_ptr<int64_t>()}; });
   return rows;
 }
@@ -108,14 +115,13 @@ Tensor gather_kernel(const Tensor& input, const Tensor& index, int64_t dim, int6
   const View source = view_of(input);
   Widening wide(input.element_size(), axis.inner);
   wide.allow_for(source);
-  const bool heavy = output.nbytes() >= cuda::tuning::kHeavyGatherBytes &&
-                     output.nbytes() / index.numel() >= cuda::tuning::kHeavyBytesPerIndex;
-  run_indexed(index, axis.length, IndexMode(mode), check, op, heavy, [&](const Indices& indices) {
-    return job::Gather{wide.element_size(), axis.outer,
-                       wide.inner(),        indices,
-                       wide(source),        {{}, constant_of(fill, input.scalar_type())},
-                       output.data_ptr()};
-  });
+  run_indexed(
+      index, axis.length, IndexMode(mode), check, op, output.nbytes(), [&](const Indices& indices) {
+        return job::Gather{wide.element_size(), axis.outer,
+                           wide.inner(),        indices,
+                           wide(source),        {{}, constant_of(fill, input.scalar_type())},
+                           output.data_ptr()};
+      });
   return output;
 }
 

@@ -1,7 +1,10 @@
 #pragma once
 
 #include "../support/backend.h"
-#include "../support/tensors.h"
+#include "../support/checks.h"
+#include "../support/memory.h"
+#include "../support/shapes.h"
+#include "../support/views.h"
 
 namespace torchmask {
 

@@ -2,10 +2,10 @@
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 
-#include "../../core/tuning.h"
-#include "../dropout/primitives.h"
+#include "../../cpu/tuning.h"
 #include "../support/autograd.h"
 #include "../support/backend.h"
+#include "primitives.h"
 
 namespace torchmask {
 

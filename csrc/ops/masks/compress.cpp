@@ -1,5 +1,4 @@
 // The primitives that give one output for each true of a mask.
-#include "../../core/tuning.h"
 #include "../index/primitives.h"
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
@@ -15,9 +14,9 @@ namespace {
 // A GPU can list the rows while the host waits for their count. The list must then have room for
 // them all, so the input's own memory has to dwarf it.
 bool lists_rows_early(const Tensor& input, const Axis& axis) {
-  using cuda::tuning::kEarlyListWidth;
-  return input.is_cuda() && axis.inner >= kEarlyListWidth &&
-         int64_t(input.storage().nbytes()) / kEarlyListWidth >= axis.length;
+  if (!input.is_cuda()) return false;
+  const int64_t width = Backend(input.device()).gpu()->tuning().early_list_width;
+  return axis.inner >= width && int64_t(input.storage().nbytes()) / width >= axis.length;
 }
 
 Tensor positions_kernel(const Tensor& packed, Shape shape, OptionalSize size,

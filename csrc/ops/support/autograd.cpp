@@ -3,7 +3,7 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
-#include "tensors.h"
+#include "memory.h"
 
 namespace torchmask {
 namespace {

@@ -1,6 +1,7 @@
 #include "fill_value.h"
 
 #include "autograd.h"
+#include "checks.h"
 
 namespace torchmask {
 namespace {

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "tensors.h"
+#include "../../core/element.h"
+#include "operator.h"
 
 namespace torchmask {
 

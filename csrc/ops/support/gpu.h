@@ -11,6 +11,14 @@ namespace torchmask {
 // Every call concerns the current device and its current stream.
 class Gpu {
  public:
+  // The constants of cuda/tuning.h that operators need. They pass through here so that retuning
+  // rebuilds only the CUDA library.
+  struct Tuning {
+    uint64_t heavy_gather_bytes, heavy_bytes_per_index;
+    int64_t early_list_width;
+  };
+
+  virtual Tuning tuning() const = 0;
   virtual void run(job::AnyJob job) const = 0;
   virtual void run(job::AnyGpuJob job) const = 0;
   // Calls `post`, which enqueues work that writes a count over each of the n negative numbers in

@@ -4,7 +4,8 @@
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
 #include "autograd.h"
-#include "tensors.h"
+#include "memory.h"
+#include "shapes.h"
 
 namespace torchmask {
 namespace {

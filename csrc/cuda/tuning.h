@@ -1,10 +1,9 @@
-// The constants that were chosen by measurement. They change speed, and at most the rounding of a
-// sum whose order is free.
+// The constants that were chosen by measurement, on an H100. They change speed, and at most the
+// rounding of a sum whose order is free.
 #pragma once
 
 #include <cstdint>
 
-// Measured on an H100.
 namespace torchmask::cuda::tuning {
 
 constexpr int kThreads = 128;
@@ -64,27 +63,3 @@ constexpr int kAtomicElements = 1 << 21;
 constexpr int kLoopingThreads = 2048;
 
 }  // namespace torchmask::cuda::tuning
-
-// Measured on a Xeon with AVX-512.
-namespace torchmask::cpu::tuning {
-
-// Below this many bytes of work a thread, waking the pool costs more than it saves.
-constexpr int64_t kGrainBytes = 128 << 10;
-
-// How far ahead to ask for memory: in a stream, and among indices, which are known long before
-// their rows are needed. Of a long row, only the start is asked for.
-constexpr int kStreamBytesAhead = 2048;
-constexpr int kElementsAhead = 32;
-constexpr int kRowsAhead = 8;
-constexpr int64_t kRowStartBytes = 512;
-
-// With fewer than one true in this many, visiting them one by one beats shuffling every vector.
-constexpr int kSparseRatio = 16;
-
-// Vectors of Philox blocks in flight, to hide the multiplier. AVX2's was measured on an EPYC.
-constexpr int kAvx2PhiloxVectors = 2, kAvx512PhiloxVectors = 4;
-
-// Dropped values a thread that dropout_linear makes at a time, and that must stay in its cache.
-constexpr int64_t kProductElements = 64 << 10;
-
-}  // namespace torchmask::cpu::tuning

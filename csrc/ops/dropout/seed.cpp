@@ -1,0 +1,39 @@
+#include "seed.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/randint.h>
+
+#include "../support/autograd.h"
+#include "../support/backend.h"
+
+namespace torchmask {
+
+Tensor seed_for(const Tensor& input, const OptionalTensor& given,
+                const OptionalGenerator& generator) {
+  Tensor seed;
+  if (given) {
+    seed = *given;
+  } else {
+    const bool foreign = generator && generator->device().type() != input.device().type();
+    if (input.is_cuda() && is_plain(input)) {
+      const Backend backend(input.device());
+      const bool capturing = backend.gpu()->is_capturing();
+      TORCH_CHECK(!(capturing && foreign),
+                  "dropout: generator must be a CUDA one during graph "
+                  "capture, or every replay would repeat one mask");
+      if (!capturing && !foreign) {
+        seed = at::detail::empty_cpu({}, at::kLong);
+        *seed.data_ptr<int64_t>() = backend.gpu()->draw_seed(generator);
+        return seed;
+      }
+    }
+    const auto options =
+        at::dtype(at::kLong).device(foreign ? generator->device() : input.device());
+    seed = generator ? at::randint(INT64_MIN, INT64_MAX, {}, generator, options)
+                     : at::randint(INT64_MIN, INT64_MAX, {}, options);
+  }
+  if (seed.dim() > 0) seed = seed.reshape({});
+  return seed.is_cpu() || seed.device() == input.device() ? seed : seed.to(input.device());
+}
+
+}  // namespace torchmask

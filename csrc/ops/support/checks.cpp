@@ -1,0 +1,30 @@
+#include "checks.h"
+
+namespace torchmask {
+
+void check_dense(const char* op, const char* name, const Tensor& tensor) {
+  TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested(), op,
+              ": ", name, " must be a dense, unquantised tensor, but got ",
+              tensor.is_nested()      ? "a nested one"
+              : tensor.is_quantized() ? "a quantised one"
+                                      : c10::str("one of layout ", tensor.layout()));
+  TORCH_CHECK(tensor.is_cpu() || tensor.is_cuda() || tensor.is_meta(), op, ": ", name,
+              " must be on the CPU or a CUDA device, but is on ", tensor.device());
+}
+
+void check_real(const char* op, const char* name, const Tensor& tensor) {
+  check_dense(op, name, tensor);
+  const ScalarType dtype = tensor.scalar_type();
+  TORCH_CHECK(
+      dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat || dtype == at::kDouble,
+      op, ": ", name, " must be float16, bfloat16, float32 or float64, but has dtype ", dtype);
+}
+
+void check_same_device(const char* op, const char* name, const Tensor& tensor,
+                       const Tensor& input) {
+  check_dense(op, name, tensor);
+  TORCH_CHECK(tensor.device() == input.device(), op, ": ", name, " must be on ", input.device(),
+              " with the data, but is on ", tensor.device());
+}
+
+}  // namespace torchmask
