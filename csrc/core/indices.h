@@ -8,7 +8,6 @@
 
 namespace torchmask {
 
-// torchmask/_take.py passes these by number.
 enum class IndexMode { kRaise, kClip, kWrap, kFill, kRaiseIfNegative };
 
 enum class IndexType { kInt32, kInt64, kUInt64, kDouble };

@@ -2,8 +2,6 @@
 // or in the random stream.
 #pragma once
 
-#include <stdexcept>
-
 #include "arithmetic.h"
 
 namespace torchmask {
@@ -28,22 +26,20 @@ struct Layout {
     strides[0] = 1;
   }
 
-  void add_outer_dim(int64_t size, int64_t stride) {
-    if (size <= 1) return;
+  // Returns false if there is no room for the dim.
+  [[nodiscard]] bool add_outer_dim(int64_t size, int64_t stride) {
+    if (size <= 1) return true;
     const int last = rank - 1;
     const int64_t extent = sizes[last].value();
     if (extent == 1) strides[last] = stride;
     if (stride == extent * strides[last]) {
       sizes[last] = Divider(extent * size);
-      return;
+      return true;
     }
-    if (rank == kMaxDims) {
-      throw std::runtime_error(
-          "torchmask: a tensor may have at most 16 dims whose strides do not continue one "
-          "another; call .contiguous() on it first");
-    }
+    if (rank == kMaxDims) return false;
     sizes[rank] = Divider(size);
     strides[rank++] = stride;
+    return true;
   }
 
   TM_INLINE bool is_flat() const { return rank == 1 && strides[0] == 1; }

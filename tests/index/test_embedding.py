@@ -91,3 +91,14 @@ def test_bad_input(device):
         tm.embedding(ids, weight, 3)
     with pytest.raises(RuntimeError, match="input must have an integer dtype"):
         tm.embedding(ids.float(), weight)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_float8_table_scales_its_gradient_by_frequency(device, sparse):
+    weight = torch.ones(3, 2, device=device).to(torch.float8_e4m3fn).requires_grad_()
+    ids = torch.tensor([2, 0, 2], device=device)
+    rows = tm.embedding(ids, weight, scale_grad_by_freq=True, sparse=sparse)
+    grad = torch.tensor([[1.0], [4], [2]], device=device).expand(3, 2).to(weight.dtype)
+    result = torch.autograd.grad(rows, weight, grad)[0]
+    used = result.values().float() if sparse else result.float()[[0, 2]]
+    assert used.tolist() == [[4, 4], [1.5, 1.5]]

@@ -321,5 +321,31 @@ def test_bad_input_changes_nothing(device, call, error, message):
 
 def test_too_many_irregular_dims_are_refused(device):
     x = torch.zeros([2] * 17, device=device).permute(list(reversed(range(17))))
-    with pytest.raises(RuntimeError, match=r"at most 16 dims .* \.contiguous\(\)"):
+    with pytest.raises(RuntimeError, match=r"more than 16 dims .* \.contiguous\(\)"):
         tm.masked_select(x, torch.ones(x.shape, dtype=torch.bool))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x, m: tm.compress(x, m, 2**63 - 1), IndexError, "dim 9223372036854775807 is out"),
+        (lambda x, m: tm.compress(x, m, -(2**63)), IndexError, "is out of range"),
+        (lambda x, m: tm.compress(x, m, size=2**63 - 1), RuntimeError, "size is too large"),
+        (lambda x, m: tm.masked_select(x, m[:, None], size=2**63 - 1), RuntimeError, "too large"),
+        (lambda x, m: tm.nonzero_static(x, size=2**63 - 1), RuntimeError, "size is too large"),
+        (lambda x, m: tm.dropout_mask((2**40, 2**40), 0.5, seed=1), RuntimeError, "too large"),
+    ],
+)
+def test_a_huge_dim_or_size_is_named(device, call, error, message):
+    x = torch.ones(2, 3, device=device)
+    with pytest.raises(error, match=message):
+        call(x, x[:, 0] > 0)
+
+
+def test_a_mask_that_is_broadcast_in_every_second_dim_is_named_as_the_cause(device):
+    x = torch.ones([2] * 18, device=device)
+    mask = torch.ones([1, 2] * 9, dtype=torch.bool, device=device)
+    for call in (tm.masked_select, lambda x, mask: tm.masked_fill(x, mask, 0)):
+        with pytest.raises(RuntimeError, match="is broadcast along dims that alternate"):
+            call(x, mask)
+    assert len(tm.masked_select(x, mask.expand_as(x).contiguous())) == 2**18

@@ -182,3 +182,15 @@ def test_unmask_derivatives(device, row, default_shape):
 def test_bad_input(device, call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(2, 3, device=device), bits("TT", device))
+
+
+@pytest.mark.parametrize("size", [0, 3, 7, 30, 31, 100])
+def test_a_selection_of_rows_is_a_tensor_of_its_own(device, size):
+    x = torch.randn(4, 6, 5, dtype=torch.float64, device=device, requires_grad=True)
+    mask = torch.tensor([False, True, False, True], device=device).view(4, 1, 1)
+    whole, cut = tm.masked_select(x, mask), tm.masked_select(x, mask, size=size)
+    expected = torch.nn.functional.pad(x.masked_select(mask), (0, 40))[:size]
+    assert_same(*(torch.autograd.grad(y.square().sum(), x)[0] + 0 for y in (cut, expected)))
+    assert_same(whole.detach_(), x.masked_select(mask))
+    assert_same(cut.detach_(), expected)
+    assert cut.untyped_storage().nbytes() <= 8 * (size if size <= 5 else 2 * size)

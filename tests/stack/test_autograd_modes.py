@@ -167,3 +167,18 @@ def test_a_mask_packed_in_inference_mode_serves_training(device):
         packed = tm.PackedMask(torch.tensor([True, False, True], device=device))
     x = leaf(3, device=device)
     assert torch.autograd.grad(tm.masked_select(x, packed).sum(), x)[0].tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["dropout", "dropout_add", "dropout_linear", "scatter", "fill", "decompress", "embedding"],
+)
+def test_a_sparse_gradient_flows_back(device, name):
+    x, mask, index = programs.inputs(device)
+    grads = []
+    for sparse in (False, True):
+        table = programs.ALL[name](x.requires_grad_(), mask, index)
+        rows = torch.nn.functional.embedding(index, table, sparse=sparse)
+        grads.append(torch.autograd.grad(rows.square().sum(), x)[0])
+    assert grads[1].is_sparse == (name == "dropout")
+    assert_close(grads[1].to_dense(), grads[0])

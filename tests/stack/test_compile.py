@@ -83,7 +83,7 @@ def program(x):
 
 print(torch.compile(program, backend="eager")(torch.ones(2, device=sys.argv[1])).tolist())
 traced = {code().co_name for code in input_codes.seen if code()}
-print("program" in traced, sorted(traced & {"load_ops", "_gpu_address", "path_of"}))
+print("program" in traced, sorted(traced & {"_load_cpu_library", "_load_cuda_library", "path_of"}))
 """
     process = run_python(code, device)
     assert process.stdout == "[[1, 0]]\nTrue []\n", process.stderr

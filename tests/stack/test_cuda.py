@@ -78,6 +78,9 @@ def test_what_waits_and_how_often(capfd):
         (lambda: repr(packed), 0),
         (reuse, 1),
         (lambda: tm.dropout(x), 0),
+        (lambda: tm.dropout_add(x, torch.tensor(1.0), bias=torch.tensor(2.0)), 0),
+        (lambda: tm.dropout_mask((4,), 0.5, seed=torch.tensor(1), device="cuda"), 0),
+        (lambda: tm.masked_scatter(x, tm.PackedMask(mask), x), 0),
         (lambda: tm.masked_fill(x, cpu_mask, torch.tensor(1.0)), 0),
         (lambda: tm.take(x, cpu_index, mode="clip"), 0),
         (lambda: tm.embedding(index, x, 0, 1.0, check=False), 0),
@@ -105,6 +108,8 @@ def test_checks_do_not_wait_during_capture():
     for data in (x, TwoTensor(x, x + 1)):
         with pytest.raises(RuntimeError, match="pass size="):
             capture(partial(tm.masked_select, data, mask))
+    with pytest.raises(RuntimeError, match="pass size="):
+        capture(lambda: tm.compress(x, tm.PackedMask(mask)))
 
 
 def test_a_captured_mask_has_the_count_of_its_last_replay():

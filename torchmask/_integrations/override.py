@@ -1,5 +1,6 @@
 """Sends calls of torch's own functions to torchmask, for code that cannot be edited."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,11 +15,6 @@ from torchmask._runtime.dispatch import call
 
 # Below this many elements a gather is all overhead, and torch's is less.
 _SMALL_GATHER = 1 << 18
-
-# The kernels take any strides up to this many dims: Layout::kMaxDims, in csrc/core/layout.h.
-_MAX_DIMS = 16
-
-_MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
 
 _REALS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -65,13 +61,21 @@ def _may_route(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def _is_tracing() -> bool:
-    return torch.compiler.is_compiling() or torch._C._get_dispatch_mode(_MAKE_FX) is not None
+    if torch.compiler.is_compiling():
+        return True
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None  # make_fx
+
+
+@functools.cache
+def _max_dims() -> int:
+    """The kernels take any strides up to this many dims."""
+    return int(call("_max_dims"))
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.dim() <= _MAX_DIMS
+        and tensor.dim() <= _max_dims()
         and tensor.layout == torch.strided
         and (tensor.is_cuda or tensor.is_cpu)
         and not (tensor.is_quantized or tensor.is_nested)

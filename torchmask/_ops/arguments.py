@@ -28,6 +28,8 @@ def deliver(function: str, result: Tensor, out: Tensor | None) -> Tensor:
     if out is None:
         return result
     check_tensor(function, "out", out)
+    if out.layout != torch.strided:
+        raise RuntimeError(f"{function}: out must be a dense tensor, but has layout {out.layout}")
     if (out.dtype, out.device) != (result.dtype, result.device):
         raise RuntimeError(
             f"{function}: out must be {result.dtype} on {result.device}, "
@@ -40,7 +42,9 @@ def deliver(function: str, result: Tensor, out: Tensor | None) -> Tensor:
     if out.numel() > 0:
         warnings.warn(
             f"{function}: out has shape {tuple(out.shape)} and now has {tuple(result.shape)}",
-            stacklevel=3,
+            stacklevel=4,
         )
-    # Resizing in place would spread a view over its neighbours.
+    # Resizing in place would spread a view over its neighbours, so `out` gets new memory.
+    if out.is_conj() or out.is_neg():  # That memory must hold the values with their signs flipped.
+        return out.set_(torch.empty_like(result)).copy_(result)  # type: ignore[call-overload, no-any-return]
     return out.set_(result)  # type: ignore[call-overload, no-any-return]

@@ -10,11 +10,13 @@ from torch import Generator, Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from torchmask._runtime.dispatch import call
+from torchmask._runtime.tracing import traceable
 from torchmask._runtime.type_checks import check_tensor
 
 Seed = int | Tensor
 
 
+@traceable
 def dropout(
     input: Tensor,
     p: float = 0.5,
@@ -40,6 +42,7 @@ def dropout(
     return _drop("dropout", input, p, training, inplace, shared_dims, seed, generator)
 
 
+@traceable
 def dropout1d(
     input: Tensor,
     p: float = 0.5,
@@ -56,6 +59,7 @@ def dropout1d(
     return _drop("dropout1d", input, p, training, inplace, (-1,), seed, generator)
 
 
+@traceable
 def dropout2d(
     input: Tensor,
     p: float = 0.5,
@@ -69,6 +73,7 @@ def dropout2d(
     return _drop("dropout2d", input, p, training, inplace, _CHANNELS, seed, generator)
 
 
+@traceable
 def dropout3d(
     input: Tensor,
     p: float = 0.5,
@@ -82,6 +87,7 @@ def dropout3d(
     return _drop("dropout3d", input, p, training, inplace, _CHANNELS, seed, generator)
 
 
+@traceable
 def alpha_dropout(
     input: Tensor,
     p: float = 0.5,
@@ -95,6 +101,7 @@ def alpha_dropout(
     return _drop("alpha_dropout", input, p, training, inplace, (), seed, generator)
 
 
+@traceable
 def feature_alpha_dropout(
     input: Tensor,
     p: float = 0.5,
@@ -108,6 +115,7 @@ def feature_alpha_dropout(
     return _drop("feature_alpha_dropout", input, p, training, inplace, _CHANNELS, seed, generator)
 
 
+@traceable
 def dropout_mask(
     shape: Sequence[int],
     p: float,
@@ -122,11 +130,11 @@ def dropout_mask(
     """
     _check_p("dropout_mask", p)
     seed_tensor = _seed_tensor("dropout_mask", seed, device)
-    if device is not None:
-        seed_tensor = seed_tensor.to(device)
-    return call("dropout_mask", seed_tensor, p, shape, shared_dims)
+    place = None if device is None else torch.device(device)
+    return call("dropout_mask", seed_tensor, p, shape, shared_dims, place)
 
 
+@traceable
 def dropout_add(
     input: Tensor,
     residual: Tensor,
@@ -141,10 +149,11 @@ def dropout_add(
     _check_options("dropout_add", input, p, seed, generator)
     if _is_idle(input, p, training):
         p, seed, generator = 0.0, 0, None
-    seed = _given("dropout_add", input, seed, generator)
+    seed = _explicit_seed("dropout_add", input, seed, generator)
     return call("dropout_add", input, residual, bias, p, seed, generator)
 
 
+@traceable
 def dropout_linear(
     input: Tensor,
     weight: Tensor,
@@ -167,7 +176,7 @@ def dropout_linear(
         p, seed, generator = 0.0, 0, None
     device = "cuda" if input.is_cuda else "cpu"
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    seed = _given("dropout_linear", input, seed, generator)
+    seed = _explicit_seed("dropout_linear", input, seed, generator)
     return call("dropout_linear", input, weight, bias, p, autocast, seed, generator)
 
 
@@ -195,7 +204,7 @@ def _drop(
                 f"{function}: input of shape {tuple(input.shape)} has no channel dim"
             )
         shared_dims = tuple(range(leading, input.dim()))
-    seed = _given(function, input, seed, generator)
+    seed = _explicit_seed(function, input, seed, generator)
     arguments = (input, p, shared_dims, "alpha" in function, seed, generator)
     if not inplace:
         return call("dropout", *arguments)
@@ -238,7 +247,7 @@ def _is_idle(input: Tensor, p: float, training: bool) -> bool:
     return not is_dynamo_compiling() and type(numel := input.numel()) is int and numel == 0
 
 
-def _given(
+def _explicit_seed(
     function: str, input: Tensor, seed: Seed | None, generator: Generator | None
 ) -> Tensor | None:
     """The caller's seed as a tensor, or None to have the operator draw one."""

@@ -13,9 +13,11 @@ from torch import Tensor
 from torchmask._ops.arguments import Value, deliver, split_value
 from torchmask._ops.packed_mask import Mask, PackedMask, count_for_check, count_for_size, split_mask
 from torchmask._runtime.dispatch import call
+from torchmask._runtime.tracing import traceable
 from torchmask._runtime.type_checks import check_tensor
 
 
+@traceable
 def masked_select(
     input: Tensor,
     mask: Mask,
@@ -35,19 +37,28 @@ def masked_select(
     return deliver("masked_select", result, out)
 
 
+@traceable
 def masked_scatter(input: Tensor, mask: Mask, source: Tensor, *, check: bool = True) -> Tensor:
     """`input`, with the elements of `source` in turn at the places where `mask` is true.
 
     On a GPU, `check=False` spares the wait that finds a short source, which then ends in a device
     assertion.
     """
-    count = count_for_check(mask, check)
+    count = count_for_check(input, mask, source, check)
     return call("masked_scatter", input, *split_mask(mask), count, source, check)
 
 
+@traceable
 def masked_scatter_(input: Tensor, mask: Mask, source: Tensor, *, check: bool = True) -> Tensor:
     """`masked_scatter` in place."""
-    call("masked_scatter_", input, *split_mask(mask), count_for_check(mask, check), source, check)
+    call(
+        "masked_scatter_",
+        input,
+        *split_mask(mask),
+        count_for_check(input, mask, source, check),
+        source,
+        check,
+    )
     return input
 
 
@@ -56,6 +67,7 @@ masked_copy = masked_scatter
 masked_copy_ = masked_scatter_
 
 
+@traceable
 def masked_fill(input: Tensor, mask: Mask, value: Value) -> Tensor:
     """`input`, with `value`, a number or a 0-dim tensor, where `mask` is true."""
     return call(
@@ -63,12 +75,14 @@ def masked_fill(input: Tensor, mask: Mask, value: Value) -> Tensor:
     )
 
 
+@traceable
 def masked_fill_(input: Tensor, mask: Mask, value: Value) -> Tensor:
     """`masked_fill` in place."""
     call("masked_fill_", input, *split_mask(mask), *split_value("masked_fill_", "value", value))
     return input
 
 
+@traceable
 def compress(
     input: Tensor, mask: Mask, dim: int = 0, *, size: int | None = None, fill_value: Value = 0
 ) -> Tensor:
@@ -81,6 +95,7 @@ def compress(
     return call("compress", input, *split_mask(mask), count_for_size(mask, size), dim, size, *fill)
 
 
+@traceable
 def decompress(values: Tensor, mask: Mask, dim: int = 0, *, fill_value: Value = 0) -> Tensor:
     """The adjoint of `compress`: the mask's shape takes the place of `dim`.
 
@@ -90,6 +105,7 @@ def decompress(values: Tensor, mask: Mask, dim: int = 0, *, fill_value: Value = 
     return call("decompress", values, *split_mask(mask), dim, *fill)
 
 
+@traceable
 def unmask(
     masks: Sequence[Mask],
     values: Sequence[Tensor],
@@ -127,6 +143,7 @@ def unmask(
 def nonzero(input: Mask, *, out: Tensor | None = ..., as_tuple: Literal[False] = ...) -> Tensor: ...
 @overload
 def nonzero(input: Mask, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
+@traceable
 def nonzero(
     input: Mask, *, out: Tensor | None = None, as_tuple: bool = False
 ) -> Tensor | tuple[Tensor, ...]:
@@ -140,11 +157,13 @@ def nonzero(
     return deliver("nonzero", argwhere(input), out)
 
 
+@traceable
 def argwhere(input: Mask) -> Tensor:
     """`nonzero`, under NumPy's name."""
     return call("nonzero", *split_mask(input), count_for_size(input, None))
 
 
+@traceable
 def nonzero_static(
     input: Mask, *, size: int, fill_value: int = -1, out: Tensor | None = None
 ) -> Tensor:

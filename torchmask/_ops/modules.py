@@ -18,10 +18,6 @@ from torchmask._ops.dropout import (
 
 _PUBLIC_MODULE = "torchmask.nn"
 
-# symbolic_trace records these as single calls, as it does torch's.
-for _function in (alpha_dropout, dropout, dropout1d, dropout2d, dropout3d, feature_alpha_dropout):
-    torch.fx.wrap(_function.__name__)
-
 
 class _Module:
     def _drop(self, input: Tensor) -> Tensor:

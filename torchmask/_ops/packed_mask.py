@@ -1,5 +1,6 @@
 """A mask that is read once and used many times."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -41,7 +42,7 @@ class PackedMask:
     def indices(self, size: int | None = None) -> Tensor:
         """The flat index of each true. With a `size`, cut or padded with -1, and with no wait."""
         count = self._host_count() if size is None else None
-        return call("nonzero", self._buffer, (self._numel(),), count, size).squeeze(1)
+        return call("nonzero", self._buffer, (self._numel(),), count, size).squeeze(1).detach()
 
     def count_before(self, positions: Tensor | Sequence[int]) -> Tensor:
         """The number of trues before each flat position, which must lie in `[0, numel]`."""
@@ -80,6 +81,11 @@ class PackedMask:
     def _host_count(self) -> int:
         if self._known_count:
             return self._known_count[0]
+        if _is_captured(self._buffer):
+            raise RuntimeError(
+                "torchmask: a result whose length depends on a mask cannot be captured in a CUDA "
+                "graph; pass size="
+            )
         count: int = self._buffer[0].item()  # type: ignore[assignment]
         if torch.compiler.is_compiling():
             torch._check(count >= 0)
@@ -109,10 +115,14 @@ def count_for_size(mask: Mask, size: int | None) -> int | None:
     return mask._host_count() if size is None and isinstance(mask, PackedMask) else None
 
 
-def count_for_check(mask: Mask, check: bool) -> int | None:
+def count_for_check(input: Tensor, mask: Mask, source: Tensor, check: bool) -> int | None:
     """A PackedMask's count, if a check would otherwise wait for it at every call."""
     if not (check and isinstance(mask, PackedMask)) or torch.compiler.is_compiling():
         return None
     if not mask._buffer.is_cuda or _is_captured(mask._buffer):
         return None
-    return mask._host_count()
+    if not (isinstance(input, Tensor) and isinstance(source, Tensor)):
+        return None  # The operator names the argument.
+    sizes = itertools.zip_longest(input.shape[::-1], mask.shape[::-1], fillvalue=1)
+    long_enough_for_any_count = source.numel() >= math.prod(map(max, sizes))
+    return None if long_enough_for_any_count else mask._host_count()

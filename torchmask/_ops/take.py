@@ -7,16 +7,13 @@ from torch import Tensor
 
 from torchmask._ops.arguments import Value, deliver, split_value
 from torchmask._runtime.dispatch import call
+from torchmask._runtime.tracing import traceable
 from torchmask._runtime.type_checks import check_tensor
 
 Mode = Literal["raise", "clip", "wrap", "fill"]
 
-# IndexMode, in csrc/core/indices.h.
-_MODES = {"raise": 0, "clip": 1, "wrap": 2, "fill": 3}
-_RAISE_IF_NEGATIVE = 4
-_NO_ROW = -1
 
-
+@traceable
 def take(
     input: Tensor,
     index: Tensor,
@@ -33,28 +30,29 @@ def take(
     is, by `mode`: counted from the end or an IndexError ("raise"), clamped ("clip"), reduced modulo
     n ("wrap"), or given `fill_value` ("fill"). A sparse CSR input gives its rows as CSR.
     """
-    number = _mode_number("take", mode)
     check_tensor("take", "input", input)
     if input.layout == torch.sparse_csr:
         if mode == "fill" and fill_value != 0:
             raise RuntimeError(f"take: fill_value must be 0 for a sparse input, not {fill_value}")
-        return _take_csr("take", input, index, dim, number, check, out)
+        return _take_csr("take", input, index, dim, mode, check, out)
     if dim is None and mode == "raise" and out is None:  # Arguments left out cost no time to pass.
         return call("take", input, index, check)
     fill = split_value("take", "fill_value", fill_value) if mode == "fill" else ()
-    return deliver("take", call("take", input, index, check, dim, number, *fill), out)
+    return deliver("take", call("take", input, index, check, dim, mode, *fill), out)
 
 
+@traceable
 def index_select(
     input: Tensor, dim: int, index: Tensor, *, check: bool = True, out: Tensor | None = None
 ) -> Tensor:
     """The slices of `input` along `dim` that the vector `index` names, each in `[0, n)`."""
     check_tensor("index_select", "input", input)
     if input.layout == torch.sparse_csr:
-        return _take_csr("index_select", input, index, dim, _RAISE_IF_NEGATIVE, check, out)
+        return _take_csr("index_select", input, index, dim, "raise", check, out)
     return deliver("index_select", call("index_select", input, dim, index, check), out)
 
 
+@traceable
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -71,13 +69,12 @@ def embedding(
 
     Under "fill", an id outside `[0, n)` gives zeros.
     """
-    number = _RAISE_IF_NEGATIVE if mode == "raise" else _mode_number("embedding", mode)
     check_tensor("embedding", "weight", weight)
     if weight.dim() != 2:
         raise RuntimeError(
             f"embedding: weight must have 2 dims, but has shape {tuple(weight.shape)}"
         )
-    padding = _NO_ROW
+    padding = None
     if padding_idx is not None:
         length = weight.shape[0]
         if not -length <= padding_idx < length:  # torch raises this type too.
@@ -86,15 +83,9 @@ def embedding(
             )
         padding = padding_idx + length if padding_idx < 0 else padding_idx
     if max_norm is not None:
-        rows = call("rows_named", input, weight, weight.shape[0], number, check, "embedding")
+        rows = call("rows_named", input, weight, weight.shape[0], mode, check, "embedding")
         _limit_norms(weight.detach(), rows.flatten(), max_norm, norm_type)
-    return call("embedding", input, weight, number, check, padding, scale_grad_by_freq, sparse)
-
-
-def _mode_number(function: str, mode: str) -> int:
-    if mode not in _MODES:
-        raise ValueError(f"{function}: mode must be one of {', '.join(_MODES)}, not {mode!r}")
-    return _MODES[mode]
+    return call("embedding", input, weight, mode, check, padding, scale_grad_by_freq, sparse)
 
 
 def _limit_norms(weight: Tensor, rows: Tensor, max_norm: float, norm_type: float) -> None:
@@ -103,11 +94,11 @@ def _limit_norms(weight: Tensor, rows: Tensor, max_norm: float, norm_type: float
         return
     # Repeats write equal values, so they need no sorting out. Where there is no row, repeat one
     # that there is; if there is none at all, write row 0 as it stands.
-    rows = torch.where(rows == _NO_ROW, rows.max(), rows)
+    rows = torch.where(rows < 0, rows.max(), rows)
     vectors = take(weight, rows, 0, mode="clip")
     wide = torch.promote_types(weight.dtype, torch.float32)
     norms = torch.linalg.vector_norm(vectors, norm_type, 1, keepdim=True, dtype=wide)
-    too_long = (norms > max_norm) & (rows != _NO_ROW).unsqueeze(1)
+    too_long = (norms > max_norm) & (rows >= 0).unsqueeze(1)
     scaled = vectors * torch.where(too_long, max_norm / (norms + 1e-7), 1)
     weight.index_copy_(0, rows.clamp_min(0), scaled.to(weight.dtype))
 
@@ -117,7 +108,7 @@ def _take_csr(
     input: Tensor,
     index: Tensor,
     dim: int | None,
-    mode: int,
+    mode: Mode,
     check: bool,
     out: Tensor | None,
 ) -> Tensor:

@@ -22,5 +22,9 @@ def check_against_schema(schema: torch.FunctionSchema, args: tuple[Any, ...]) ->
             check_tensor(function, parameter.name, arg)
         elif kind == "int" and not hasattr(arg, "__index__"):
             raise TypeError(f"{function}: {parameter.name} must be an int, not {arg!r}") from None
+        elif kind == "str" and not isinstance(arg, str):
+            raise ValueError(
+                f"{function}: {parameter.name} must be a string, not {arg!r}"
+            ) from None
         elif kind == "List[int" and not isinstance(arg, list | tuple):
             raise TypeError(f"{function}: {parameter.name} must be a tuple, not {arg!r}") from None

@@ -14,6 +14,10 @@ constexpr int kWarps = kThreads / kWarp;
 
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
+  if (status == cudaErrorNoKernelImageForDevice) {
+    throw std::runtime_error(
+        "torchmask has no kernels for this GPU: it needs compute capability 7.5 or later");
+  }
   throw std::runtime_error(std::string("torchmask: CUDA error: ") + cudaGetErrorString(status));
 }
 

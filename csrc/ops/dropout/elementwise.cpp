@@ -1,3 +1,5 @@
+#include <ATen/ops/ones.h>
+
 #include "../support/autograd.h"
 #include "../support/backend.h"
 #include "../support/in_place.h"
@@ -63,13 +65,18 @@ Tensor with_derivatives(const Tensor& input, const Tensor& bias, const Tensor& r
       "Dropout", {input, bias, residual}, seed, forward,
       [&](const Tensors& t) { return apply_dropout(t[0], t[1], t[2], seed, plan, dtype); },
       [=](const Gradient& g) -> Tensors {
+        if (g.as_given.is_sparse() && !g.wanted[1] && !g.wanted[2]) {  // It stays so, as in torch.
+          const Tensor ones = at::ones({}, g.as_given.options().layout(at::kStrided))
+                                  .expand_symint(g.as_given.sym_sizes());
+          return {g.as_given.mul(apply_dropout(ones, {}, {}, g.saved[0], plan, dtype)), {}, {}};
+        }
         Tensor dropped;
         if (g.wanted[0] || g.wanted[1]) {
-          dropped = apply_dropout(g.of_result, {}, {}, g.saved[0], plan,
+          dropped = apply_dropout(g.of_result(), {}, {}, g.saved[0], plan,
                                   g.wanted[1] ? dtype : input_dtype);
         }
         return {g.wanted[0] ? dropped : Tensor(), g.wanted[1] ? dropped : Tensor(),
-                g.wanted[2] ? g.of_result : Tensor()};
+                g.wanted[2] ? g.of_result() : Tensor()};
       });
 }
 

@@ -66,13 +66,14 @@ void dropout_(const Tensor& input, double p, at::IntArrayRef shared_dims, bool a
   input.copy_(apply_dropout(input, {}, {}, seed, plan, input.scalar_type()));
 }
 
-Tensor dropout_mask(const Tensor& seed, double p, Shape shape, at::IntArrayRef shared_dims) {
-  check_dense("dropout_mask", "the mask", seed);
-  for (const SymInt& size : shape) {
-    TORCH_SYM_CHECK(size.sym_ge(0), "dropout_mask: shape must have no negative size, but is ",
-                    shape);
-  }
-  return keep_mask(seed.reshape({}), p, shape, stream_strides("dropout_mask", shape, shared_dims));
+Tensor dropout_mask(const Tensor& seed, double p, Shape shape, at::IntArrayRef shared_dims,
+                    std::optional<c10::Device> device) {
+  const char* op = "dropout_mask";
+  check_dense(op, "seed", seed);
+  check_sizes(op, "shape", shape);
+  const Tensor placed = device ? convert(seed, seed.options().device(*device)) : seed;
+  check_dense(op, "the mask", placed);
+  return keep_mask(placed.reshape({}), p, shape, stream_strides(op, shape, shared_dims));
 }
 
 Tensor dropout_add(const Tensor& input, const Tensor& residual, const OptionalTensor& bias,
@@ -82,6 +83,7 @@ Tensor dropout_add(const Tensor& input, const Tensor& residual, const OptionalTe
   ShapeVector dropped(input.sym_sizes());
   at::native::ResultTypeState types = at::native::update_result_type_state(input, {});
   const auto admit = [&](const char* name, const Tensor& addend) {
+    check_dense(op, name, addend);
     if (addend.dim() > 0 || !addend.is_cpu()) check_same_device(op, name, addend, input);
     TORCH_CHECK(!addend.is_complex(), op, ": ", name, " must be real, but has dtype ",
                 addend.scalar_type());
@@ -99,7 +101,7 @@ Tensor dropout_add(const Tensor& input, const Tensor& residual, const OptionalTe
   ShapeVector strides = stream_strides(op, dropped);
   strides.insert(strides.begin(), shape.size() - dropped.size(), 0);
   const auto ready = [&](const Tensor& addend) {
-    return expand_to(addend.to(input.device(), dtype), shape);
+    return expand_to(convert(addend, input.options().dtype(dtype)), shape);
   };
   // Only a 0-dim input can be wider than the result.
   return apply_dropout(input.dim() == 0 ? ready(input) : expand_to(input, shape),
@@ -123,7 +125,8 @@ TORCH_LIBRARY_FRAGMENT(torchmask, library) {
       "Generator? generator) -> ()",
       dropout_, random);
   define_function(library,
-                  "dropout_mask(Tensor seed, float p, SymInt[] shape, int[] shared_dims) -> Tensor",
+                  "dropout_mask(Tensor seed, float p, SymInt[] shape, int[] shared_dims, Device? "
+                  "device) -> Tensor",
                   dropout_mask);
   define_function(library,
                   "dropout_add(Tensor input, Tensor residual, Tensor? bias, float p, Tensor? seed, "

@@ -5,6 +5,7 @@
 
 #include "../support/autograd.h"
 #include "../support/backend.h"
+#include "../support/checks.h"
 
 namespace torchmask {
 
@@ -12,6 +13,9 @@ Tensor seed_for(const Tensor& input, const OptionalTensor& given,
                 const OptionalGenerator& generator) {
   Tensor seed;
   if (given) {
+    check_dense("dropout", "seed", *given);
+    TORCH_CHECK(!given->is_meta() || input.is_meta(),
+                "dropout: seed is on the meta device, and so has no value");
     seed = *given;
   } else {
     const bool foreign = generator && generator->device().type() != input.device().type();

@@ -19,7 +19,9 @@ Tensor sum_by_row(const Tensor& grad, const Tensor& rows, Shape shape, int64_t m
   if (!take_mean) return sum_rows(grad, rows, shape, 0, 1, mode, /*deterministic=*/true);
   const Tensor ones = at::ones_symint(rows.sym_sizes(), grad.options().dtype(at::kDouble));
   const Tensor uses = sum_rows(ones, rows, shape[0], 0, 1, mode, false).clamp_min(1);
-  const ScalarType wide = c10::promoteTypes(grad.scalar_type(), at::kFloat);
+  // torch promotes no float8 type.
+  const ScalarType wide =
+      grad.element_size() == 1 ? at::kFloat : c10::promoteTypes(grad.scalar_type(), at::kFloat);
   const Tensor sums = sum_rows(grad.to(wide), rows, shape, 0, 1, mode, true);
   return sums.div(uses.to(wide).unsqueeze(1)).to(grad.scalar_type());
 }
@@ -52,12 +54,12 @@ Tensor embed_autograd(const Tensor& weight, const Tensor& index, int64_t mode, b
       [&](const Tensors& t) { return embed(t[0], index, mode, false, padding, false, false); },
       [=, shape = ShapeVector(weight.sym_sizes())](const Gradient& g) -> Tensors {
         if (padding == kNoRow && !sparse) {
-          return {sum_by_row(g.of_result, g.saved[0], shape, mode, scale_grad_by_freq)};
+          return {sum_by_row(g.of_result(), g.saved[0], shape, mode, scale_grad_by_freq)};
         }
         Tensor rows = resolve(g.saved[0], shape[0], mode, false, "embedding");
         if (padding != kNoRow) rows = rows.where(rows.ne(padding), kNoRow);
-        return {sparse ? sparse_sum_by_row(g.of_result, rows, shape, scale_grad_by_freq)
-                       : sum_by_row(g.of_result, rows, shape, kResolved, scale_grad_by_freq)};
+        return {sparse ? sparse_sum_by_row(g.of_result(), rows, shape, scale_grad_by_freq)
+                       : sum_by_row(g.of_result(), rows, shape, kResolved, scale_grad_by_freq)};
       });
 }
 

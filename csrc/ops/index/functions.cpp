@@ -5,11 +5,22 @@
 namespace torchmask {
 namespace {
 
+// torch's take counts a negative index from the end under "raise", and its other gathers refuse it.
+int64_t mode_named(std::string_view op, std::string_view name) {
+  const IndexMode raise = op == "take" ? IndexMode::kRaise : IndexMode::kRaiseIfNegative;
+  TORCH_CHECK_VALUE(name == "raise" || name == "clip" || name == "wrap" || name == "fill", op,
+                    ": mode must be one of raise, clip, wrap, fill, not '", name, "'");
+  return static_cast<int64_t>(name == "raise"  ? raise
+                              : name == "clip" ? IndexMode::kClip
+                              : name == "wrap" ? IndexMode::kWrap
+                                               : IndexMode::kFill);
+}
+
 // An index that a gather can read, and the mode to read it in.
 struct Lookup {
   Lookup(const char* op, const char* name, const Tensor& given, const Tensor& data,
-         const SymInt& length, int64_t given_mode, bool check)
-      : mode(given_mode) {
+         const SymInt& length, std::string_view mode_name, bool check)
+      : mode(mode_named(op, mode_name)) {
     const bool may_float =
         IndexMode(mode) == IndexMode::kClip || IndexMode(mode) == IndexMode::kWrap;
     index = prepare_index(op, name, given, data, may_float);
@@ -31,7 +42,7 @@ int64_t wrap_dim(const char* op, const Tensor& input, int64_t dim) {
 }
 
 Tensor take(const Tensor& input, const Tensor& index, bool check, std::optional<int64_t> dim,
-            int64_t mode, const Scalar& number, const OptionalTensor& tensor) {
+            std::string_view mode, const Scalar& number, const OptionalTensor& tensor) {
   const char* op = "take";
   check_dense(op, "input", input);
   const int64_t first = dim ? wrap_dim(op, input, *dim) : 0;
@@ -64,21 +75,23 @@ Tensor index_select(const Tensor& input, int64_t dim, const Tensor& index, bool 
                         : dims == 1         ? index.unsqueeze(0)
                                             : index.squeeze(0);
   const Lookup lookup(op, "index", shaped, input, product(input.sym_sizes().slice(dim, dims)),
-                      static_cast<int64_t>(IndexMode::kRaiseIfNegative), check);
+                      "raise", check);
   return gather(input, lookup.index, dim, dims, lookup.mode, 0, check, op);
 }
 
-Tensor embedding(const Tensor& index, const Tensor& weight, int64_t mode, bool check,
-                 int64_t padding, bool scale_grad_by_freq, bool sparse) {
+Tensor embedding(const Tensor& index, const Tensor& weight, std::string_view mode, bool check,
+                 OptionalSize padding, bool scale_grad_by_freq, bool sparse) {
   const char* op = "embedding";
   check_dense(op, "weight", weight);
   const Lookup lookup(op, "input", index, weight, weight.sym_size(0), mode, check);
-  return embed(weight, lookup.index, lookup.mode, check, padding, scale_grad_by_freq, sparse);
+  return embed(weight, lookup.index, lookup.mode, check,
+               padding ? padding->guard_int(__FILE__, __LINE__) : kNoRow, scale_grad_by_freq,
+               sparse);
 }
 
 // The rows that an index names, for the parts of `op` that are written in Python.
-Tensor rows_named(const Tensor& index, const Tensor& data, SymInt length, int64_t mode, bool check,
-                  const std::string& op) {
+Tensor rows_named(const Tensor& index, const Tensor& data, SymInt length, std::string_view mode,
+                  bool check, const std::string& op) {
   const Lookup lookup(op.c_str(), "the index", index, data, length, mode, check);
   return resolve(lookup.index, length, lookup.mode, check, op);
 }
@@ -86,21 +99,21 @@ Tensor rows_named(const Tensor& index, const Tensor& data, SymInt length, int64_
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchmask, library) {
-  define_function(
-      library,
-      "take(Tensor input, Tensor index, bool check, int? dim=None, int mode=0, Scalar number=0, "
-      "Tensor? tensor=None) -> Tensor",
-      take);
+  define_function(library,
+                  "take(Tensor input, Tensor index, bool check, int? dim=None, str mode=\"raise\", "
+                  "Scalar number=0, "
+                  "Tensor? tensor=None) -> Tensor",
+                  take);
   define_function(library,
                   "index_select(Tensor input, int dim, Tensor index, bool check) -> Tensor",
                   index_select);
   define_function(library,
-                  "embedding(Tensor index, Tensor weight, int mode, bool check, int padding, "
+                  "embedding(Tensor index, Tensor weight, str mode, bool check, SymInt? padding, "
                   "bool scale_grad_by_freq, bool sparse) -> Tensor",
                   embedding);
   define_function(
       library,
-      "rows_named(Tensor index, Tensor data, SymInt length, int mode, bool check, str op) "
+      "rows_named(Tensor index, Tensor data, SymInt length, str mode, bool check, str op) "
       "-> Tensor",
       rows_named);
 }

@@ -60,7 +60,7 @@ Tensor gather_autograd(const Tensor& input, const Tensor& index, int64_t dim, in
       [&] { return gather(input, index, dim, dims, mode, fill, check, op); },
       [&](const Tensors& t) { return gather(t[0], index, dim, dims, mode, 0, false, op); },
       [=, shape = ShapeVector(input.sym_sizes())](const Gradient& g) -> Tensors {
-        return {sum_rows(g.of_result, g.saved[0], shape, dim, dims, mode, false)};
+        return {sum_rows(g.of_result(), g.saved[0], shape, dim, dims, mode, false)};
       });
 }
 
@@ -96,7 +96,7 @@ Tensor sum_rows_autograd(const Tensor& input, const Tensor& index, Shape shape, 
       "SumRows", input, index, [&] { return sum(input); },
       [&](const Tensors& t) { return sum(t[0]); },
       [=](const Gradient& g) -> Tensors {
-        return {gather(g.of_result, g.saved[0], dim, dims, mode, 0, false, "take")};
+        return {gather(g.of_result(), g.saved[0], dim, dims, mode, 0, false, "take")};
       });
 }
 

@@ -16,8 +16,7 @@ Tensor prepare_index(const char* op, const char* name, const Tensor& index, cons
                             : dtype == at::kInt || dtype == at::kUInt64 ? dtype
                                                                         : at::kLong;
   if (dtype == wanted && !floating && !upload) return index;
-  // The copy, being pageable, is read before an upload returns: no wait, and no race.
-  return index.detach().to(wanted, false, /*copy=*/upload).to(data.options().dtype(wanted), upload);
+  return convert(index.detach(), data.options().dtype(wanted));
 }
 
 CheckedIndices::CheckedIndices(const Backend& backend, const Tensor& index, int64_t length,

@@ -1,3 +1,5 @@
+#include <ATen/ops/_unsafe_view.h>
+
 #include "../dropout/seed.h"
 #include "primitives.h"
 
@@ -12,8 +14,9 @@ Tensor dropout_linear(const Tensor& input, const Tensor& weight, const OptionalT
   check_real(op, "weight", weight);
   check_same_device(op, "weight", weight, input);
   if (weight.dim() == 1) {
-    return dropout_linear(input, weight.unsqueeze(0), bias, p, autocast, seed, generator)
-        .squeeze(-1);
+    const Tensor column =
+        dropout_linear(input, weight.unsqueeze(0), bias, p, autocast, seed, generator);
+    return at::_unsafe_view_symint(column, column.sym_sizes().slice(0, column.dim() - 1));
   }
   TORCH_CHECK(
       input.dim() >= 1 && weight.dim() == 2 && equal(input.sym_size(-1), weight.sym_size(1)), op,

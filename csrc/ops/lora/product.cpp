@@ -132,14 +132,14 @@ Tensor product_autograd(const Tensor& a, const Tensor& b, const OptionalTensor& 
             .add(dropout_product(a._fw_primal(0), t[1], {}, seed, p, result, compute, dtype));
       },
       [=](const Gradient& g) -> Tensors {
-        const Factors factors = factors_of(g.saved[0], g.saved[1], result, g.of_result);
+        const Factors factors = factors_of(g.saved[0], g.saved[1], result, g.of_result());
         const auto by = [&](int input, int factor) {
           if (!g.wanted[input]) return Tensor();
           return dropout_product(factors[first_other(factor)], factors[second_other(factor)], {},
                                  g.saved[2], p, factor, compute, dtypes[input]);
         };
         return {by(0, first_other(result)), by(1, second_other(result)),
-                g.wanted[2] ? g.of_result : Tensor()};
+                g.wanted[2] ? g.of_result() : Tensor()};
       });
 }
 

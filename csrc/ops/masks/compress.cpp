@@ -102,7 +102,7 @@ Tensor compress_autograd(const Tensor& input, const Tensor& packed, int64_t dim,
       "Compress", input, packed, forward,
       [&](const Tensors& t) { return compress(t[0], packed, dim, dims, size, Scalar(0)); },
       [=](const Gradient& g) -> Tensors {
-        return {merge(g.of_result, g.saved[0], {}, 0, dim, mask_shape, kAnyCount, false)};
+        return {merge(g.of_result(), g.saved[0], {}, 0, dim, mask_shape, kAnyCount, false)};
       });
 }
 

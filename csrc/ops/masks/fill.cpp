@@ -44,7 +44,7 @@ Tensor with_derivatives(const Tensor& input, const Tensor& mask, Shape mask_shap
       [&](const Tensors& t) { return fill(t[0], mask, mask_shape, 0, if_defined(t[1]), invert); },
       [=, shape = ShapeVector(mask_shape)](const Gradient& g) -> Tensors {
         const auto zeroed = [&](int input, bool where_false) {
-          return g.wanted[input] ? fill(g.of_result, g.saved[0], shape, 0, {}, where_false)
+          return g.wanted[input] ? fill(g.of_result(), g.saved[0], shape, 0, {}, where_false)
                                  : Tensor();
         };
         return {zeroed(0, invert), zeroed(1, !invert)};

@@ -88,7 +88,7 @@ Tensor with_derivatives(TensorList values, const Tensor& packed, const Tensor& b
     sizes.push_back(tensor.sym_size(dim));
   }
   const auto pullback = [=, shape = ShapeVector(mask_shape)](const Gradient& g) {
-    const Tensor &grad = g.of_result, &all = g.saved[0];
+    const Tensor grad = g.of_result(), all = g.saved[0];
     const int64_t masks = sizes.size(), dims = shape.size();
     const SymInt words = PackedMask::buffer_size(product(shape));
     Tensors grads(1 + masks);

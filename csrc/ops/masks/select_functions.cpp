@@ -1,4 +1,5 @@
 // The functions that read the trues of a mask: nonzero, compress and masked_select.
+#include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/arange.h>
 
 #include "../index/primitives.h"
@@ -8,10 +9,6 @@
 
 namespace torchmask {
 namespace {
-
-void check_size(const char* op, const OptionalSize& size) {
-  if (size) TORCH_SYM_CHECK(size->sym_ge(0), op, ": size must not be negative, but is ", *size);
-}
 
 Tensor pack_mask(const Tensor& tensor) {
   check_dense("PackedMask", "the tensor", tensor);
@@ -43,7 +40,7 @@ Tensor nonzero(const Tensor& input, OptionalShape packed_shape, OptionalSize cou
                OptionalSize size, int64_t fill_value) {
   const char* op = size ? "nonzero_static" : "nonzero";
   check_dense(op, "input", input);
-  check_size(op, size);
+  if (size) check_sizes(op, "size", *size);
   const Shape shape = packed_shape.value_or(input.sym_sizes());
   const Tensor packed = packed_shape ? input : pack(input, std::nullopt, shape);
   // torch's nonzero_static is row-major on the CPU alone.
@@ -71,16 +68,31 @@ Tensor compress_slices(const Tensor& input, const Tensor& mask_tensor, OptionalS
                        const OptionalTensor& tensor) {
   const char* op = "compress";
   check_dense(op, "input", input);
-  check_size(op, size);
+  if (size) check_sizes(op, "size", *size);
   const Mask mask(op, mask_tensor, packed_shape, input.device());
   const int64_t dims = mask.shape().size();
   const int64_t first = dim < 0 ? dim + input.dim() : dim;
-  TORCH_CHECK_INDEX(first >= 0 && first + dims <= input.dim() &&
-                        equal(mask.shape(), input.sym_sizes().slice(first, dims)),
-                    op, ": the mask's shape ", mask.shape(), " does not match the input's shape ",
-                    input.sym_sizes(), " from dim ", dim);
+  TORCH_CHECK_INDEX(first >= 0 && first <= input.dim(), op, ": dim ", dim,
+                    " is out of range for an input of shape ", input.sym_sizes());
+  TORCH_CHECK_INDEX(
+      first + dims <= input.dim() && equal(mask.shape(), input.sym_sizes().slice(first, dims)), op,
+      ": the mask's shape ", mask.shape(), " does not match the input's shape ", input.sym_sizes(),
+      " from dim ", dim);
   return compress_packed(op, input, mask.packed(mask.shape()), first, dims, count, size, number,
                          tensor);
+}
+
+// Cuts the rows, which are the dims from `first` on, to little more than their first `size`
+// elements.
+Tensor shorten_rows(Tensor input, int64_t first, const SymInt& size) {
+  for (int64_t d = first; d < input.dim(); ++d) {
+    const SymInt slice = product(input.sym_sizes().slice(d + 1));
+    const SymInt needed = ((size + slice - 1) / slice).max(1);
+    if (TORCH_GUARD_OR_FALSE(needed.sym_lt(input.sym_size(d))))
+      input = input.narrow_symint(d, 0, needed);
+    if (!surely_equal(needed, 1)) break;
+  }
+  return input;
 }
 
 Tensor masked_select(const Tensor& input, const Tensor& mask_tensor, OptionalShape packed_shape,
@@ -88,22 +100,25 @@ Tensor masked_select(const Tensor& input, const Tensor& mask_tensor, OptionalSha
                      const OptionalTensor& tensor) {
   const char* op = "masked_select";
   check_dense(op, "input", input);
-  check_size(op, size);
+  if (size) check_sizes(op, "size", *size);
   Mask mask(op, mask_tensor, packed_shape, input.device());
   const ShapeVector shape = broadcast(op, "input", input.sym_sizes(), "the mask", mask.shape());
   const bool is_empty = surely_equal(product(shape), 0);
   const Shape rows = is_empty ? Shape(shape) : mask.strip_rows(shape);
-  const SymInt inner = product(Shape(shape).slice(rows.size()));
   const Tensor packed = mask.packed(rows);
   if (count && !mask.is_packed_as(rows)) {  // Broadcasting repeats every true equally often.
     count = is_empty ? SymInt(0) : *count * (product(rows) / product(mask.shape()));
   }
 
+  Tensor source = expand_to(input, shape);
+  if (size) source = shorten_rows(source, rows.size(), *size);
+  const SymInt inner = product(source.sym_sizes().slice(rows.size()));
   const OptionalSize row_count = size ? OptionalSize((*size + inner - 1) / inner) : std::nullopt;
-  const Tensor selected = compress_packed(op, expand_to(input, shape), packed, 0, rows.size(),
-                                          count, row_count, number, tensor);
+  const Tensor selected =
+      compress_packed(op, source, packed, 0, rows.size(), count, row_count, number, tensor);
   if (selected.dim() == 1) return selected;
-  return size ? selected.flatten().narrow_symint(0, 0, *size) : selected.flatten();
+  const Tensor flat = size ? selected.flatten().narrow_symint(0, 0, *size) : selected.flatten();
+  return at::_unsafe_view_symint(flat, flat.sym_sizes());  // To autograd, a tensor of its own.
 }
 
 }  // namespace

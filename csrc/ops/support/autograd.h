@@ -16,7 +16,11 @@ namespace torchmask {
 using Tensors = std::vector<Tensor>;
 
 struct Gradient {
-  Tensor of_result;
+  Tensor of_result() const {
+    return as_given.layout() == at::kStrided ? as_given : as_given.to_dense();
+  }
+
+  Tensor as_given;  // May be sparse, as after an embedding.
   Tensors saved;
   std::vector<bool> wanted;  // For each input.
 };

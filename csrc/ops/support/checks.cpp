@@ -27,4 +27,15 @@ void check_same_device(const char* op, const char* name, const Tensor& tensor,
               " with the data, but is on ", tensor.device());
 }
 
+void check_sizes(const char* op, const char* name, Shape sizes) {
+  const auto shown = [&] { return sizes.size() == 1 ? c10::str(sizes[0]) : c10::str(sizes); };
+  double elements = 1;
+  for (const SymInt& size : sizes) {
+    TORCH_SYM_CHECK(size.sym_ge(0), op, ": ", name, " must not be negative, but is ", shown());
+    elements *= std::max<int64_t>(1, size.maybe_as_int().value_or(1));
+  }
+  TORCH_CHECK(elements <= 0x1p48, op, ": ", name, " is too large: ", shown(),
+              " is more than the limit of 2^48 elements");
+}
+
 }  // namespace torchmask

@@ -10,4 +10,7 @@ void check_dense(const char* op, const char* name, const Tensor& tensor);
 void check_real(const char* op, const char* name, const Tensor& tensor);
 void check_same_device(const char* op, const char* name, const Tensor& tensor, const Tensor& input);
 
+// For sizes that the user asks for. Their product may be at most 2^48, which no memory holds.
+void check_sizes(const char* op, const char* name, Shape sizes);
+
 }  // namespace torchmask

@@ -2,6 +2,7 @@
 
 #include "autograd.h"
 #include "checks.h"
+#include "memory.h"
 
 namespace torchmask {
 namespace {
@@ -44,9 +45,7 @@ FillValue::FillValue(const char* op, const char* name, const Scalar& given,
     if (!readable || requires_grad(value) || has_tangent(value)) {
       TORCH_CHECK(data.is_complex() || !value.is_complex(), op, ": ", name,
                   " is complex, but the data has dtype ", data.scalar_type());
-      // The copy, being pageable, is read before an upload returns: no wait, and no race.
-      const bool upload = value.is_cpu() && data.is_cuda();
-      tensor = value.to(data.scalar_type(), false, /*copy=*/upload).to(data.options(), upload);
+      tensor = convert(value, data.options());
     }
   }
   if (number.isSymbolic()) return;

@@ -35,8 +35,10 @@ bool may_overlap(const Tensor& wrapped) {
   return false;
 }
 
-bool is_simple(const Tensor& tensor) {
-  return is_plain(tensor) && !tensor.is_conj() && !tensor.is_neg() && !has_tangent(tensor);
+// Whether a kernel can use the tensor's memory as it is, without passing through the dispatcher.
+bool holds_its_values(const Tensor& tensor) {
+  return is_plain(tensor) && !tensor.is_conj() && !tensor.is_neg() && !tensor._is_zerotensor() &&
+         !has_tangent(tensor);
 }
 
 }  // namespace
@@ -45,12 +47,12 @@ bool can_write_directly(const char* op, const Tensor& target, TensorList others)
   TORCH_CHECK(!may_overlap(target), op,
               ": several elements of input may share one memory location, as after expand() or "
               "unfold(), so it cannot be changed in place; clone() it first");
-  if (!is_simple(target)) return false;
+  if (!holds_its_values(target)) return false;
   TORCH_CHECK(!target.is_inference() || c10::InferenceMode::is_enabled(), op,
               ": an inference tensor cannot be changed in place outside inference mode");
   torch::autograd::check_inplace(target, requires_grad(target) || requires_grad(others));
   return std::all_of(others.begin(), others.end(), [&](const Tensor& other) {
-    return !other.defined() || (is_simple(other) && !share_memory(target, other));
+    return !other.defined() || (holds_its_values(other) && !share_memory(target, other));
   });
 }
 

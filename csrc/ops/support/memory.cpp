@@ -47,6 +47,13 @@ Tensor expanded_zeros(Shape shape, const at::TensorOptions& options) {
   return at::zeros({}, options).expand_symint(shape);
 }
 
+Tensor convert(const Tensor& tensor, const at::TensorOptions& options) {
+  if (!tensor.is_cpu() || options.device().is_cpu()) return tensor.to(options);
+  // The caller's memory may be pinned, and change before the GPU reads it. A copy is pageable, and
+  // CUDA reads pageable memory before an asynchronous upload returns.
+  return tensor.to(options.dtype(), false, /*copy=*/true).to(options, /*non_blocking=*/true);
+}
+
 // By address, since tensors made from one NumPy array or DLPack capsule have separate storages.
 bool share_memory(const Tensor& a, const Tensor& b) {
   if (a.device() != b.device()) return false;

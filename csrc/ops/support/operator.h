@@ -60,9 +60,12 @@ void define_function(torch::Library& library, const char* schema, Function funct
   tags.push_back(at::Tag::pt2_compliant_tag);
   library.def(torch::schema(schema), std::as_const(tags));
   // Each transform must see the primitives. So must vmap when no argument is batched, for randint.
-  for (auto key : {c10::DispatchKey::CompositeImplicitAutograd,
-                   c10::DispatchKey::FuncTorchBatchedDecomposition,
-                   c10::DispatchKey::FuncTorchVmapMode, c10::DispatchKey::Functionalize}) {
+  // So must torch's fallbacks for conjugated, negated and zero tensors, which in inference mode
+  // would come first, and which corrupt memory around an in-place op that returns nothing.
+  using Key = c10::DispatchKey;
+  for (Key key :
+       {Key::CompositeImplicitAutograd, Key::FuncTorchBatchedDecomposition, Key::FuncTorchVmapMode,
+        Key::Functionalize, Key::Conjugate, Key::Negative, Key::ZeroTensor}) {
     library.impl(name_in(schema).c_str(), torch::dispatch(key, function));
   }
 }
