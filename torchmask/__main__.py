@@ -38,8 +38,9 @@ def _info(_: argparse.Namespace) -> None:
 
 
 def _build(options: argparse.Namespace) -> None:
-    wants_cuda = torch.cuda.is_available() or (
-        torch.version.cuda and os.environ.get("TORCH_CUDA_ARCH_LIST")
+    toolchain.check_system()
+    wants_cuda = torch.version.cuda and (
+        torch.cuda.is_available() or os.environ.get("TORCH_CUDA_ARCH_LIST")
     )
     for name in [options.only] if options.only else ["cpu", "cuda"] if wants_cuda else ["cpu"]:
         library, targets = recipe.CPU, tuple[str, ...]()

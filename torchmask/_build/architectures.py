@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
-from torchmask._build.toolchain import BuildError
+from torchmask._build.toolchain import BuildError, check_not_rocm
 
 OLDEST = 75
 
@@ -20,6 +20,7 @@ def to_build() -> tuple[str, ...]:
     """Those of TORCH_CUDA_ARCH_LIST, or else of the visible GPUs."""
     from torch.utils import cpp_extension
 
+    check_not_rocm()
     if os.environ.get("TORCH_CUDA_ARCH_LIST", "native") in ("", "native") and not of_visible_gpus():
         raise BuildError(
             'no GPU is visible, so name the ones to build for, as in TORCH_CUDA_ARCH_LIST="8.0 9.0"'

@@ -1,6 +1,5 @@
 """Built libraries, named by their key. A file appears whole or not at all, and never changes."""
 
-import fcntl
 import os
 import re
 import shutil
@@ -53,6 +52,9 @@ def provide(library: recipe.Recipe, targets: tuple[str, ...] = ()) -> Iterator[P
     if path.exists():
         yield path
         return
+    toolchain.check_system()
+    import fcntl  # Windows lacks it, and must get as far as the check above.
+
     from torchmask._build import compiler
 
     compiler.check_tools(library)

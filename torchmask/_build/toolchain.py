@@ -1,6 +1,7 @@
 """Finds the compilers."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -35,6 +36,17 @@ class Toolkit:
         return next(matches, None)
 
 
+def check_system() -> None:
+    if (system := platform.system()) != "Linux":
+        raise BuildError(f"only Linux is supported, not {system.replace('Darwin', 'macOS')}.")
+
+
+def check_not_rocm() -> None:
+    """torch for ROCm presents AMD's GPUs as CUDA devices."""
+    if torch.version.hip:
+        raise BuildError("only NVIDIA's GPUs are supported, and this torch is built for ROCm.")
+
+
 def find_cxx() -> str:
     """As torch reads CXX: one program, with no arguments."""
     program = os.environ.get("CXX", "c++")
@@ -49,6 +61,7 @@ def find_cxx() -> str:
 
 def find_toolkit() -> Toolkit:
     """The toolkit that CUDA_HOME names, or else the first of torch's major version."""
+    check_not_rocm()
     if torch.version.cuda is None:
         raise BuildError(f"torch {torch.__version__} has no CUDA. Install a CUDA build of torch.")
     major = torch.version.cuda.split(".")[0]
