@@ -45,7 +45,7 @@ def _build(options: argparse.Namespace) -> None:
     for name in [options.only] if options.only else ["cpu", "cuda"] if wants_cuda else ["cpu"]:
         library, targets = recipe.CPU, tuple[str, ...]()
         if name == "cuda":
-            toolchain.find_toolkit()
+            toolchain.cuda_release()  # A torch without CUDA is the first thing to mend.
             library, targets = recipe.CUDA, architectures.to_build()
         with cache.provide(library, targets) as path:
             if path.parent != cache.folder():

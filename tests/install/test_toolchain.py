@@ -10,6 +10,8 @@ from support import run_python
 
 from torchmask._build import architectures, cache, recipe, toolchain
 
+PIP_COMMAND = 'pip install "cuda-toolkit[cccl,crt,nvcc,nvvm]==13.0.*"'
+
 
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path, monkeypatch):
@@ -24,13 +26,43 @@ def cuda_13(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-def make_toolkit(home, version):
+@pytest.fixture
+def only_fake_toolkits(cuda_13, tmp_path, monkeypatch):
+    """Hides this machine's toolkits. An nvcc in `system` is on PATH, and `site` is on sys.path."""
+    monkeypatch.setenv("PATH", str(tmp_path / "system" / "bin"))
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "site")])
+    monkeypatch.setattr(toolchain, "_DEFAULT_HOME", tmp_path / "default")
+
+
+def make_toolkit(home, version, architectures="sm_75 sm_90", error=None):
     for folder in ("bin", "include"):
         (home / folder).mkdir(parents=True)
     (home / "include" / "cuda_runtime.h").touch()
-    (home / "bin" / "nvcc").write_text(f"#!/bin/sh\necho 'release {version}, V{version}.1'\n")
+    (home / "bin" / "nvcc").write_text(f"""#!/bin/sh
+case "$1" in
+--version) echo 'release {version}, V{version}.1';;
+--list-gpu-code) echo {architectures};;
+*) {f"echo '{error}' >&2; exit 1" if error else ":"};;
+esac
+""")
     (home / "bin" / "nvcc").chmod(0o755)
     return home
+
+
+def make_pypi_toolkit(site, versions, error=None):
+    parts = ("nvidia-cuda-cccl", "nvidia-cuda-crt", "nvidia-cuda-runtime", "nvidia-nvvm")
+    for name, version in (dict.fromkeys(parts, "13.0.88") | versions).items():
+        if version:
+            info = site / f"{name.replace('-', '_')}-{version}.dist-info"
+            info.mkdir(parents=True)
+            (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    return make_toolkit(site / "nvidia" / "cu13", "13.0", error=error)
+
+
+def refusal(*architectures):
+    with pytest.raises(toolchain.BuildError) as caught:
+        toolchain.find_toolkit(architectures)
+    return str(caught.value)
 
 
 @pytest.mark.parametrize("cxx", ["missing++", "env c++", "it's", ""])
@@ -49,8 +81,8 @@ def test_a_cxx_whose_path_has_a_space(tmp_path, monkeypatch):
 
 def test_a_missing_nvcc(cuda_13, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    with pytest.raises(RuntimeError, match=r"no usable nvcc.*pip install \"\.\[cuda\]\""):
-        toolchain.find_toolkit()
+    assert "no usable nvcc" in refusal()
+    assert refusal().endswith(PIP_COMMAND)
 
 
 def test_a_mismatched_nvcc(cuda_13, tmp_path, monkeypatch):
@@ -74,6 +106,90 @@ def test_nvcc_from_pypi_finds_the_runtime_in_torchs_environment(cuda_13, tmp_pat
     assert (toolkit.home, toolkit.find("include/cuda_runtime.h").parents[1]) == (inner, outer)
 
 
+@pytest.mark.parametrize(
+    ("part", "version"),
+    [("nvidia-cuda-crt", "13.4.92"), ("nvidia-nvvm", "13.4.92"), ("nvidia-cuda-cccl", None)],
+)
+def test_packages_that_break_nvcc_are_named(only_fake_toolkits, tmp_path, part, version):
+    make_pypi_toolkit(tmp_path / "site", {part: version}, error="error: obscure")
+    assert f"is 13.0, and does not work with {part} {version or 'missing'}. " in refusal()
+    assert refusal().endswith(PIP_COMMAND)
+
+
+def test_a_broken_toolkit_gives_way_to_one_that_works(only_fake_toolkits, tmp_path):
+    make_pypi_toolkit(tmp_path / "site", {"nvidia-cuda-crt": "13.4.92"}, error="error: obscure")
+    working = make_toolkit(tmp_path / "system", "13.1")
+    assert toolchain.find_toolkit().home == working
+
+
+def test_mixed_packages_that_work_are_used(only_fake_toolkits, tmp_path):
+    home = make_pypi_toolkit(tmp_path / "site", {"nvidia-cuda-crt": "13.1.80"})
+    assert toolchain.find_toolkit().home == home
+
+
+def test_each_toolkit_that_was_tried_is_in_the_message(only_fake_toolkits, tmp_path):
+    pypi = make_pypi_toolkit(tmp_path / "site", {}, error="#error unsupported GNU version")
+    system = make_toolkit(tmp_path / "system", "12.8")
+    assert f"{pypi} cannot compile a small kernel (#error unsupported GNU version)" in refusal()
+    assert f"{system} is 12.8" in refusal()
+
+
+@pytest.mark.slow
+def test_a_real_nvcc_is_tried_as_the_build_runs_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", torch.version.cuda or "13.0")
+    try:
+        installed = toolchain.find_toolkit()
+    except toolchain.BuildError as error:
+        pytest.skip(str(error))
+    site = tmp_path / "with spaces & $igns"
+    home = site / "nvidia" / f"cu{installed.version.split('.')[0]}"
+    home.parent.mkdir(parents=True)
+    home.symlink_to(installed.home)
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("CUDA_HOME", str(home))
+    assert toolchain.find_toolkit([75, 90]).home == home
+    monkeypatch.setenv("CC", str(tmp_path / "missing-cc"))
+    assert re.search(r"cannot compile a small kernel .* set CC|does not work with", refusal())
+
+
+@pytest.mark.parametrize("release", ["12.6", "12.8"])
+def test_cuda_12_is_sent_to_conda_forge(only_fake_toolkits, tmp_path, monkeypatch, release):
+    monkeypatch.setattr(torch.version, "cuda", release)
+    assert refusal().endswith(f"conda install -c conda-forge cuda-nvcc={release}")
+    assert "pip" not in refusal()
+    # conda keeps the headers apart from nvcc.
+    home = make_toolkit(tmp_path / "system", release)
+    (home / "targets" / "x86_64-linux").mkdir(parents=True)
+    (home / "include").rename(home / "targets" / "x86_64-linux" / "include")
+    assert toolchain.find_toolkit().home == home
+
+
+@pytest.mark.parametrize("release", ["12.6", "12.8"])
+def test_an_nvcc_older_than_the_gpu(only_fake_toolkits, tmp_path, monkeypatch, release):
+    monkeypatch.setattr(torch.version, "cuda", release)
+    make_toolkit(tmp_path / "system", "12.6")
+    assert "12.8 or later for sm_120" in refusal(90, 120)
+    assert "is 12.6, which cannot compile for sm_120" in refusal(90, 120)
+    assert refusal(90, 120).endswith("cuda-nvcc=12.8")
+    later = make_toolkit(tmp_path / "default", "12.8", "sm_90 sm_120")
+    assert toolchain.find_toolkit([90, 120]).home == later
+
+
+def test_a_build_checks_nvcc_against_its_targets(cuda_13, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setenv("CUDA_HOME", str(make_toolkit(tmp_path / "old", "12.6")))
+    with (
+        pytest.raises(toolchain.BuildError, match=r"12\.8 or later for sm_120"),
+        cache.provide(recipe.CUDA, ("compute_120", "sm_120a")),
+    ):
+        pass
+
+
+def test_a_gpu_that_no_nvcc_of_torchs_version_knows(only_fake_toolkits, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    assert "sm_110 needs nvcc 13.0 or later, but torch is built for CUDA 12.8" in refusal(110, 120)
+
+
 @pytest.mark.cuda
 @pytest.mark.slow
 def test_a_cuda_tensor_without_nvcc_is_an_error(tmp_path, monkeypatch):
@@ -83,7 +199,7 @@ def test_a_cuda_tensor_without_nvcc_is_an_error(tmp_path, monkeypatch):
         (tmp_path / "torchmask" / name).symlink_to(built)
     code = "import torch, torchmask; torchmask.dropout(torch.ones(4).cuda())"
     process = run_python(code, TORCH_EXTENSIONS_DIR=tmp_path, CUDA_HOME=tmp_path)
-    assert 'pip install ".[cuda]"' in process.stderr
+    assert f"CUDA_HOME is {tmp_path}, which has no usable nvcc" in process.stderr
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,10 @@ def to_build() -> tuple[str, ...]:
     return supported
 
 
+def numbers(targets: Iterable[str]) -> set[int]:
+    return set(map(_number, targets))
+
+
 def nvcc_flags(targets: Iterable[str]) -> list[str]:
     return [f"-gencode=arch=compute_{t.partition('_')[2]},code={t}" for t in targets]
 

@@ -57,7 +57,7 @@ def provide(library: recipe.Recipe, targets: tuple[str, ...] = ()) -> Iterator[P
 
     from torchmask._build import compiler
 
-    compiler.check_tools(library)
+    compiler.check_tools(library, targets)
     with ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -2,9 +2,7 @@
 
 import json
 import os
-import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from importlib import metadata
@@ -25,10 +23,10 @@ cpp_extension.load(**json.loads(sys.argv[1]), is_python_module=False, build_dire
 """
 
 
-def check_tools(library: recipe.Recipe) -> None:
+def check_tools(library: recipe.Recipe, targets: tuple[str, ...]) -> None:
     toolchain.find_cxx()
     if library is recipe.CUDA:
-        toolchain.find_toolkit()
+        toolchain.find_toolkit(architectures.numbers(targets))
 
 
 def compile_library(library: recipe.Recipe, targets: tuple[str, ...], folder: Path) -> Path:
@@ -55,18 +53,11 @@ def compile_library(library: recipe.Recipe, targets: tuple[str, ...], folder: Pa
         "extra_ldflags": [*recipe.LINK_FLAGS, "-L."],
     }
     if library is recipe.CUDA:
-        environment["CUDA_HOME"] = _stage_toolkit(toolchain.find_toolkit(), folder)
+        toolkit = toolchain.find_toolkit(architectures.numbers(targets))
+        environment["CUDA_HOME"] = toolkit.stage(folder)
 
-    worker = subprocess.run(
-        [sys.executable, "-c", _WORKER, json.dumps(arguments)],
-        cwd=folder,
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        check=False,
-    )
+    command = [sys.executable, "-c", _WORKER, json.dumps(arguments)]
+    worker = toolchain.run(command, cwd=folder, env=environment)
     if worker.returncode != 0:
         raise _failure(worker.stdout)
     return folder / f"{arguments['name']}.so"
@@ -83,24 +74,10 @@ def _stage_sources(library: recipe.Recipe, folder: Path) -> list[Path]:
     return units + recipe.matching(sources, library.files)
 
 
-def _stage_toolkit(toolkit: toolchain.Toolkit, folder: Path) -> str:
-    if header := toolkit.find("include/cuda_runtime.h"):
-        (folder / "cuda_runtime").symlink_to(header.parent)
-    # PyPI's runtime comes without the unversioned name that -lcudart looks for.
-    if runtime := toolkit.find("lib*/libcudart.so*"):
-        (folder / "libcudart.so").symlink_to(runtime)
-    if re.fullmatch(r"[\w./+-]+", str(toolkit.home)):
-        return str(toolkit.home)
-    (folder / "cuda").symlink_to(toolkit.home)
-    return "cuda"
-
-
 def _failure(output: str) -> toolchain.BuildError:
     with tempfile.NamedTemporaryFile("w", prefix="torchmask-", suffix=".log", delete=False) as log:
         log.write(output)
-    lines = output.strip().splitlines()
-    errors = [line for line in lines if re.search(r"\b(error|fatal)\b ?:|#error", line)]
-    summary = "\n".join(f"  {line[:300]}" for line in list(dict.fromkeys(errors))[:3] or lines[-3:])
+    summary = "\n".join(f"  {line}" for line in toolchain.errors_in(output))
     return toolchain.BuildError(
         f"the compiler failed:\n{summary}\nIf it is too old for this torch, or too new for nvcc, "
         f"set CXX (and CC, for nvcc) to another. The whole log is {log.name}"

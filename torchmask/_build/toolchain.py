@@ -6,10 +6,27 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import torch
+
+_DEFAULT_HOME = Path("/usr/local/cuda")
+
+# The first nvcc that compiles for each architecture that 12.6 does not know.
+_FIRST_NVCC = {88: "13.0", 100: "12.8", 103: "12.9", 110: "13.0", 120: "12.8", 121: "12.9"}
+
+_PYPI_PARTS = ("nvidia-cuda-cccl", "nvidia-cuda-crt", "nvidia-cuda-runtime", "nvidia-nvvm")
+
+# This needs each of those parts. A file with no kernel compiles even with the wrong crt.
+_TRIAL_KERNEL = """
+#include <cuda/std/type_traits>
+__global__ void kernel(int* cell) { *cell = 1; }
+"""
 
 
 class BuildError(RuntimeError):
@@ -35,6 +52,18 @@ class Toolkit:
         )
         return next(matches, None)
 
+    def stage(self, folder: Path) -> str:
+        """Links its parts into a build folder, and returns a home that needs no quoting there."""
+        if header := self.find("include/cuda_runtime.h"):
+            (folder / "cuda_runtime").symlink_to(header.parent)
+        # PyPI's runtime comes without the unversioned name that -lcudart looks for.
+        if runtime := self.find("lib*/libcudart.so*"):
+            (folder / "libcudart.so").symlink_to(runtime)
+        if re.fullmatch(r"[\w./+-]+", str(self.home)):
+            return str(self.home)
+        (folder / "cuda").symlink_to(self.home)
+        return "cuda"
+
 
 def check_system() -> None:
     if (system := platform.system()) != "Linux":
@@ -59,12 +88,30 @@ def find_cxx() -> str:
     return path
 
 
-def find_toolkit() -> Toolkit:
-    """The toolkit that CUDA_HOME names, or else the first of torch's major version."""
+def cuda_release() -> str:
+    """The CUDA release that torch was built with."""
     check_not_rocm()
     if torch.version.cuda is None:
         raise BuildError(f"torch {torch.__version__} has no CUDA. Install a CUDA build of torch.")
-    major = torch.version.cuda.split(".")[0]
+    return torch.version.cuda
+
+
+def find_toolkit(architectures: Collection[int] = ()) -> Toolkit:
+    """The one that CUDA_HOME names, or else the first that can build for torch and these GPUs."""
+    release = cuda_release()
+    major = _major(release)
+    need = f"nvcc {major}.x to match torch"
+    if recent := [(_FIRST_NVCC[n], n) for n in architectures if n in _FIRST_NVCC]:
+        first, number = max(recent)
+        if _major(first) > major:
+            raise BuildError(
+                f"sm_{number} needs nvcc {first} or later, but torch is built for CUDA {release}. "
+                f"Install a torch for CUDA {_major(first)}."
+            )
+        if _major(first) == major:
+            need += f", and {first} or later for sm_{number}"
+            release = max(release, first, key=float)
+
     from_pypi = tuple(Path(entry, "nvidia", f"cu{major}").absolute() for entry in sys.path)
     if chosen := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
         homes = [Path(chosen)]
@@ -72,29 +119,94 @@ def find_toolkit() -> Toolkit:
         homes = list(from_pypi)
         if nvcc := shutil.which("nvcc"):
             homes.append(Path(nvcc).resolve().parents[1])
-        homes.append(Path("/usr/local/cuda"))
+        homes.append(_DEFAULT_HOME)
 
-    candidates = (_toolkit_at(home, from_pypi if home in from_pypi else ()) for home in homes)
-    found = [toolkit for toolkit in candidates if toolkit]
-    for toolkit in found:
-        if toolkit.version.split(".")[0] == major:
-            return toolkit
-    if found:
-        problem = f"the nvcc in {found[0].home} is {found[0].version}"
-    else:
-        problem = f"CUDA_HOME is {chosen}, which has no usable nvcc" if chosen else "none was found"
+    faults = []
+    for home in dict.fromkeys(homes):
+        if toolkit := _toolkit_at(home, from_pypi if home in from_pypi else ()):
+            fault = _fault_of(toolkit, architectures)
+            if fault is None:
+                return toolkit
+            faults.append(f"the nvcc in {toolkit.home} {fault}")
+    absent = f"CUDA_HOME is {chosen}, which has no usable nvcc" if chosen else "none was found"
     raise BuildError(
-        f"CUDA tensors need nvcc {major}.x to match torch, but {problem}. Set CUDA_HOME to a CUDA "
-        f"{major} toolkit, or leave it unset and install torchmask's cuda extra: "
-        'pip install ".[cuda]" in its folder.'
+        f"CUDA tensors need {need}, but {'; '.join(faults) or absent}. Set CUDA_HOME to a CUDA "
+        f"{release} toolkit, or leave it unset and run: {_install_command(release)}"
     )
+
+
+def run(command: Sequence[str | Path], **options: Any) -> subprocess.CompletedProcess[str]:
+    """Runs a tool, and gathers all that it prints in `stdout`."""
+    return subprocess.run(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        check=False,
+        **options,
+    )
+
+
+def errors_in(output: str) -> list[str]:
+    """The lines of a compiler's output that say why it failed."""
+    lines = output.strip().splitlines()
+    errors = [line for line in lines if re.search(r"\b(error|fatal)\b *:|#error", line)]
+    return [line[:300] for line in list(dict.fromkeys(errors))[:3] or lines[-3:]]
+
+
+def _major(release: str) -> int:
+    return int(release.split(".")[0])
+
+
+def _install_command(release: str) -> str:
+    # PyPI's nvcc package for CUDA 12 holds only ptxas.
+    if _major(release) == 12:
+        return f"conda install -c conda-forge cuda-nvcc={release}"
+    return f'pip install "cuda-toolkit[cccl,crt,nvcc,nvvm]=={release}.*"'
 
 
 def _toolkit_at(home: Path, other_parts: tuple[Path, ...]) -> Toolkit | None:
     nvcc = shutil.which("nvcc", path=home / "bin")
     if nvcc is None:
         return None
-    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout
-    release = re.search(r"release (\d+\.\d+)", banner)
+    release = re.search(r"release (\d+\.\d+)", run([nvcc, "--version"]).stdout)
     toolkit = Toolkit(home.absolute(), release[1], other_parts) if release else None
     return toolkit if toolkit and toolkit.find("include/cuda_runtime.h") else None
+
+
+def _fault_of(toolkit: Toolkit, architectures: Collection[int]) -> str | None:
+    if _major(toolkit.version) != _major(cuda_release()):
+        return f"is {toolkit.version}"
+    known = run([toolkit.home / "bin" / "nvcc", "--list-gpu-code"]).stdout.split()
+    if unknown := [f"sm_{n}" for n in sorted(architectures) if f"sm_{n}" not in known]:
+        return f"is {toolkit.version}, which cannot compile for {', '.join(unknown)}"
+    trial = _compile_trial_kernel(toolkit)
+    if trial.returncode == 0:
+        return None
+    if toolkit.other_parts and (mismatch := _mismatched_packages(toolkit)):
+        return f"is {toolkit.version}, and does not work with {' and '.join(mismatch)}"
+    return (
+        f"cannot compile a small kernel ({' '.join(errors_in(trial.stdout)[:1])}). "
+        "If its host compiler is at fault, set CC to another"
+    )
+
+
+def _compile_trial_kernel(toolkit: Toolkit) -> subprocess.CompletedProcess[str]:
+    """Versions alone do not tell which mixtures of parts and host compilers work."""
+    host = ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []
+    with tempfile.TemporaryDirectory(prefix="torchmask-") as name:
+        folder = Path(name)
+        (folder / "trial.cu").write_text(_TRIAL_KERNEL)
+        nvcc = f"{toolkit.stage(folder)}/bin/nvcc"
+        return run([nvcc, *host, "-Icuda_runtime", "-c", "trial.cu"], cwd=folder)
+
+
+def _mismatched_packages(toolkit: Toolkit) -> list[str]:
+    """PyPI's nvcc does not pin its other parts, so pip may take them from another release."""
+    installed = (next(iter(metadata.distributions(name=name)), None) for name in _PYPI_PARTS)
+    return [
+        f"{name} {package.version if package else 'missing'}"
+        for name, package in zip(_PYPI_PARTS, installed, strict=True)
+        if not (package and package.version.startswith(f"{toolkit.version}."))
+    ]
