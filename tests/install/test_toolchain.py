@@ -202,19 +202,77 @@ def test_a_cuda_tensor_without_nvcc_is_an_error(tmp_path, monkeypatch):
     assert f"CUDA_HOME is {tmp_path}, which has no usable nvcc" in process.stderr
 
 
+@pytest.fixture
+def show_gpus(cuda_13, tmp_path, monkeypatch):
+    """Makes torch see GPUs of these capabilities, and returns the targets chosen for them."""
+    monkeypatch.setenv("CUDA_HOME", str(make_toolkit(tmp_path / "toolkit", "13.0")))
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90", "sm_120"])
+
+    def show(*gpus):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda i: divmod(gpus[i], 10))
+        return cache.cuda_targets_for(architectures.of_visible_gpus())
+
+    return show
+
+
+def put_in_cache(*targets):
+    cache.path_of(recipe.CUDA, targets).touch()
+    return targets
+
+
 @pytest.mark.parametrize(
     ("gpus", "expected"),
-    [
-        ({86}, ("sm_80", "sm_90")),
-        ({90}, ("sm_80", "sm_90")),
-        ({120}, ("compute_75",)),
-        ({75, 90}, ("compute_75",)),
-    ],
+    [([86], ("sm_80", "sm_90")), ([80, 90], ("sm_80", "sm_90")), ([103], ("sm_100",))],
 )
-def test_the_nearest_cached_library_that_covers_the_gpus_is_reused(gpus, expected):
-    for targets in [("sm_80", "sm_90"), ("compute_75",), ("sm_100",)]:
-        cache.path_of(recipe.CUDA, targets).touch()
-    assert cache.cuda_targets_for(gpus) == expected
+def test_the_nearest_cached_machine_code_is_reused(show_gpus, gpus, expected):
+    for targets in [("sm_80", "sm_90"), ("compute_75",), ("compute_86",), ("sm_100",)]:
+        put_in_cache(*targets)
+    assert show_gpus(*gpus) == expected
+
+
+def test_another_gpus_ptx_does_not_prevent_a_native_build(show_gpus):
+    t4 = put_in_cache(*show_gpus(75))
+    assert set(t4) == {"compute_75", "sm_75"}
+    assert set(show_gpus(90)) == {"compute_90", "sm_90"}
+    assert set(show_gpus(75, 90)) == {"compute_90", "sm_75", "sm_90"}
+    assert show_gpus(75) == t4
+
+
+def test_cached_ptx_serves_with_a_warning_where_nothing_can_be_built(show_gpus, monkeypatch):
+    t4 = put_in_cache("compute_75", "sm_75")
+    monkeypatch.setenv("CUDA_HOME", "missing")
+    with pytest.warns(UserWarning, match="PTX of its library for compute_75.*no usable nvcc"):
+        assert show_gpus(90) == t4
+
+
+@pytest.mark.filterwarnings("error:torchmask")
+@pytest.mark.parametrize(("arch_list", "gpu"), [("7.5+PTX", 90), ("12.0+PTX", 130), ("", 130)])
+def test_cached_ptx_serves_if_a_build_would_be_no_better(show_gpus, monkeypatch, arch_list, gpu):
+    cached = put_in_cache("compute_120", "compute_75", "sm_120", "sm_75")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", arch_list)
+    monkeypatch.setenv("CUDA_HOME", "missing")
+    assert show_gpus(gpu) == cached
+
+
+@pytest.mark.parametrize("gpus", [(61, 90), (90, 70), (70, 120)])
+def test_a_gpu_that_is_too_old_does_not_stop_a_good_one(show_gpus, gpus):
+    assert architectures.machine_code(show_gpus(*gpus)) == [f"sm_{max(gpus)}"]
+    cached = put_in_cache("sm_120", "sm_90")
+    assert show_gpus(*gpus) == cached
+
+
+def test_gpus_that_are_all_too_old(show_gpus):
+    put_in_cache("sm_90")
+    with pytest.raises(RuntimeError, match=r"7\.5 or later is needed, not 6\.1 7\.0"):
+        show_gpus(70, 61)
+
+
+def test_an_arch_list_that_torch_cannot_read(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "sm_90")
+    with pytest.raises(toolchain.BuildError, match=r"sm_90.*Set TORCH_CUDA_ARCH_LIST"):
+        architectures.to_build()
 
 
 def test_the_arch_list_is_honoured(monkeypatch):

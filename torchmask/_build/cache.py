@@ -1,11 +1,13 @@
 """Built libraries, named by their key. A file appears whole or not at all, and never changes."""
 
+import functools
 import os
 import re
 import shutil
 import sys
 import tempfile
 import uuid
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -30,19 +32,34 @@ def path_of(library: recipe.Recipe, targets: tuple[str, ...] = ()) -> Path:
 
 
 def cuda_targets_for(gpus: set[int]) -> tuple[str, ...]:
-    """Those of the cached CUDA library that best serves these GPUs, or else the ones to build."""
+    """Those of the CUDA library, cached or still to be built, that best serves these GPUs."""
+    gpus = architectures.supported_among(gpus)
     paths = folder().glob(f"{path_of(recipe.CUDA).stem}-*.so")
     cached = [tuple(path.stem.split("-")[2:]) for path in sorted(paths)]
-    if usable := [targets for targets in cached if architectures.cover(targets, gpus)]:
-        return max(usable, key=lambda targets: architectures.nearness(targets, gpus))
-    targets = architectures.to_build()
-    if not architectures.cover(targets, gpus):
-        needed = " ".join(f"{gpu / 10:.1f}" for gpu in sorted(gpus))
-        raise toolchain.BuildError(
-            f"the visible GPUs need TORCH_CUDA_ARCH_LIST to cover {needed}, and 7.5 is the oldest "
-            f"that works; it gives {', '.join(targets)}. Extend it or unset it."
+    usable = [targets for targets in cached if architectures.cover(targets, gpus)]
+    if not usable:
+        return architectures.to_build_for(gpus)
+    nearness = functools.partial(architectures.nearness, gpus=gpus)
+    best = max(usable, key=nearness)
+    if architectures.cover(architectures.machine_code(best), gpus):
+        return best
+
+    # PTX for an older GPU runs, but without the newer one's instructions.
+    from torchmask._build import compiler
+
+    try:
+        fresh = architectures.to_build_for(gpus)
+        if nearness(fresh) <= nearness(best):
+            return best
+        compiler.check_tools(recipe.CUDA, fresh)
+    except toolchain.BuildError as error:
+        warnings.warn(
+            f"torchmask is using the PTX of its library for {', '.join(best)}, which may be slower "
+            f"than a build for this GPU. It cannot make one: {error.args[0]}",
+            stacklevel=2,
         )
-    return targets
+        return best
+    return fresh
 
 
 @contextmanager
