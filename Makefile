@@ -13,7 +13,7 @@ pytest = $(python) -m pytest $(PYTEST_FLAGS)
 # A machine with a GPU and no toolkit gets nvcc from PyPI.
 nvcc_extra = $(shell command -v nvidia-smi >/dev/null && ! command -v nvcc >/dev/null && echo ,cuda)
 
-.PHONY: test demo lint cuda-library test-torch-range sanitize-cpu sanitize-gpu
+.PHONY: test demo lint cuda-library cuda-12 test-torch-range sanitize-cpu sanitize-gpu
 .SECONDARY:
 
 # Idle threads must sleep, or each test process spins on the cores of the others.
@@ -33,6 +33,19 @@ lint: $(VENV)/has-lint
 # Compiles and links for every architecture. It needs a CUDA build of torch, and no GPU.
 cuda-library: $(VENV)/has-cuda
 	TORCH_CUDA_ARCH_LIST="$(ARCHITECTURES)" $(python) -m torchmask build --only cuda
+
+# Compiles every .cu file with the oldest supported nvcc, in the C++ of the oldest and newest torch.
+# It needs micromamba, and neither a GPU nor a CUDA build of torch.
+cuda-12: $(VENV)/has-test $(VENV)/nvcc-12.6/bin/nvcc
+	flags="$$($(python) -c 'from torch.utils.cpp_extension import COMMON_NVCC_FLAGS; \
+	from torchmask._build.recipe import NVCC_FLAGS; print(*COMMON_NVCC_FLAGS, *NVCC_FLAGS)')" && \
+	for variant in "-std=c++17 -arch=sm_75" "-std=c++20 -arch=sm_90"; do \
+	find csrc bench -name '*.cu' | micromamba run --prefix "$(abspath $(VENV))/nvcc-12.6" \
+	xargs -t -n 1 nvcc $$flags $$variant -c -o /dev/null || exit; done
+
+$(VENV)/nvcc-%/bin/nvcc: | $(VENV)/ready
+	micromamba create --yes --prefix "$(abspath $(VENV))/nvcc-$*" \
+	--override-channels --channel conda-forge cuda-nvcc=$*
 
 test-torch-range:
 	$(MAKE) test cuda-library VENV=.venv-$(OLDEST_TORCH) TORCH=$(OLDEST_TORCH)
