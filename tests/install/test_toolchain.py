@@ -10,6 +10,8 @@ from support import run_python
 
 from torchmask._build import architectures, cache, recipe, toolchain
 
+PIP_COMMAND = 'pip install "cuda-toolkit[cccl,crt,nvcc,nvvm]==13.0.*"'
+
 
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path, monkeypatch):
@@ -24,13 +26,43 @@ def cuda_13(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-def make_toolkit(home, version):
+@pytest.fixture
+def only_fake_toolkits(cuda_13, tmp_path, monkeypatch):
+    """Hides this machine's toolkits. An nvcc in `system` is on PATH, and `site` is on sys.path."""
+    monkeypatch.setenv("PATH", str(tmp_path / "system" / "bin"))
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "site")])
+    monkeypatch.setattr(toolchain, "_DEFAULT_HOME", tmp_path / "default")
+
+
+def make_toolkit(home, version, architectures="sm_75 sm_90", error=None):
     for folder in ("bin", "include"):
         (home / folder).mkdir(parents=True)
     (home / "include" / "cuda_runtime.h").touch()
-    (home / "bin" / "nvcc").write_text(f"#!/bin/sh\necho 'release {version}, V{version}.1'\n")
+    (home / "bin" / "nvcc").write_text(f"""#!/bin/sh
+case "$1" in
+--version) echo 'release {version}, V{version}.1';;
+--list-gpu-code) echo {architectures};;
+*) {f"echo '{error}' >&2; exit 1" if error else ":"};;
+esac
+""")
     (home / "bin" / "nvcc").chmod(0o755)
     return home
+
+
+def make_pypi_toolkit(site, versions, error=None):
+    parts = ("nvidia-cuda-cccl", "nvidia-cuda-crt", "nvidia-cuda-runtime", "nvidia-nvvm")
+    for name, version in (dict.fromkeys(parts, "13.0.88") | versions).items():
+        if version:
+            info = site / f"{name.replace('-', '_')}-{version}.dist-info"
+            info.mkdir(parents=True)
+            (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    return make_toolkit(site / "nvidia" / "cu13", "13.0", error=error)
+
+
+def refusal(*architectures):
+    with pytest.raises(toolchain.BuildError) as caught:
+        toolchain.find_toolkit(architectures)
+    return str(caught.value)
 
 
 @pytest.mark.parametrize("cxx", ["missing++", "env c++", "it's", ""])
@@ -49,8 +81,8 @@ def test_a_cxx_whose_path_has_a_space(tmp_path, monkeypatch):
 
 def test_a_missing_nvcc(cuda_13, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    with pytest.raises(RuntimeError, match=r"no usable nvcc.*pip install \"\.\[cuda\]\""):
-        toolchain.find_toolkit()
+    assert "no usable nvcc" in refusal()
+    assert refusal().endswith(PIP_COMMAND)
 
 
 def test_a_mismatched_nvcc(cuda_13, tmp_path, monkeypatch):
@@ -74,6 +106,90 @@ def test_nvcc_from_pypi_finds_the_runtime_in_torchs_environment(cuda_13, tmp_pat
     assert (toolkit.home, toolkit.find("include/cuda_runtime.h").parents[1]) == (inner, outer)
 
 
+@pytest.mark.parametrize(
+    ("part", "version"),
+    [("nvidia-cuda-crt", "13.4.92"), ("nvidia-nvvm", "13.4.92"), ("nvidia-cuda-cccl", None)],
+)
+def test_packages_that_break_nvcc_are_named(only_fake_toolkits, tmp_path, part, version):
+    make_pypi_toolkit(tmp_path / "site", {part: version}, error="error: obscure")
+    assert f"is 13.0, and does not work with {part} {version or 'missing'}. " in refusal()
+    assert refusal().endswith(PIP_COMMAND)
+
+
+def test_a_broken_toolkit_gives_way_to_one_that_works(only_fake_toolkits, tmp_path):
+    make_pypi_toolkit(tmp_path / "site", {"nvidia-cuda-crt": "13.4.92"}, error="error: obscure")
+    working = make_toolkit(tmp_path / "system", "13.1")
+    assert toolchain.find_toolkit().home == working
+
+
+def test_mixed_packages_that_work_are_used(only_fake_toolkits, tmp_path):
+    home = make_pypi_toolkit(tmp_path / "site", {"nvidia-cuda-crt": "13.1.80"})
+    assert toolchain.find_toolkit().home == home
+
+
+def test_each_toolkit_that_was_tried_is_in_the_message(only_fake_toolkits, tmp_path):
+    pypi = make_pypi_toolkit(tmp_path / "site", {}, error="#error unsupported GNU version")
+    system = make_toolkit(tmp_path / "system", "12.8")
+    assert f"{pypi} cannot compile a small kernel (#error unsupported GNU version)" in refusal()
+    assert f"{system} is 12.8" in refusal()
+
+
+@pytest.mark.slow
+def test_a_real_nvcc_is_tried_as_the_build_runs_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", torch.version.cuda or "13.0")
+    try:
+        installed = toolchain.find_toolkit()
+    except toolchain.BuildError as error:
+        pytest.skip(str(error))
+    site = tmp_path / "with spaces & $igns"
+    home = site / "nvidia" / f"cu{installed.version.split('.')[0]}"
+    home.parent.mkdir(parents=True)
+    home.symlink_to(installed.home)
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("CUDA_HOME", str(home))
+    assert toolchain.find_toolkit([75, 90]).home == home
+    monkeypatch.setenv("CC", str(tmp_path / "missing-cc"))
+    assert re.search(r"cannot compile a small kernel .* set CC|does not work with", refusal())
+
+
+@pytest.mark.parametrize("release", ["12.6", "12.8"])
+def test_cuda_12_is_sent_to_conda_forge(only_fake_toolkits, tmp_path, monkeypatch, release):
+    monkeypatch.setattr(torch.version, "cuda", release)
+    assert refusal().endswith(f"conda install -c conda-forge cuda-nvcc={release}")
+    assert "pip" not in refusal()
+    # conda keeps the headers apart from nvcc.
+    home = make_toolkit(tmp_path / "system", release)
+    (home / "targets" / "x86_64-linux").mkdir(parents=True)
+    (home / "include").rename(home / "targets" / "x86_64-linux" / "include")
+    assert toolchain.find_toolkit().home == home
+
+
+@pytest.mark.parametrize("release", ["12.6", "12.8"])
+def test_an_nvcc_older_than_the_gpu(only_fake_toolkits, tmp_path, monkeypatch, release):
+    monkeypatch.setattr(torch.version, "cuda", release)
+    make_toolkit(tmp_path / "system", "12.6")
+    assert "12.8 or later for sm_120" in refusal(90, 120)
+    assert "is 12.6, which cannot compile for sm_120" in refusal(90, 120)
+    assert refusal(90, 120).endswith("cuda-nvcc=12.8")
+    later = make_toolkit(tmp_path / "default", "12.8", "sm_90 sm_120")
+    assert toolchain.find_toolkit([90, 120]).home == later
+
+
+def test_a_build_checks_nvcc_against_its_targets(cuda_13, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setenv("CUDA_HOME", str(make_toolkit(tmp_path / "old", "12.6")))
+    with (
+        pytest.raises(toolchain.BuildError, match=r"12\.8 or later for sm_120"),
+        cache.provide(recipe.CUDA, ("compute_120", "sm_120a")),
+    ):
+        pass
+
+
+def test_a_gpu_that_no_nvcc_of_torchs_version_knows(only_fake_toolkits, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    assert "sm_110 needs nvcc 13.0 or later, but torch is built for CUDA 12.8" in refusal(110, 120)
+
+
 @pytest.mark.cuda
 @pytest.mark.slow
 def test_a_cuda_tensor_without_nvcc_is_an_error(tmp_path, monkeypatch):
@@ -83,22 +199,80 @@ def test_a_cuda_tensor_without_nvcc_is_an_error(tmp_path, monkeypatch):
         (tmp_path / "torchmask" / name).symlink_to(built)
     code = "import torch, torchmask; torchmask.dropout(torch.ones(4).cuda())"
     process = run_python(code, TORCH_EXTENSIONS_DIR=tmp_path, CUDA_HOME=tmp_path)
-    assert 'pip install ".[cuda]"' in process.stderr
+    assert f"CUDA_HOME is {tmp_path}, which has no usable nvcc" in process.stderr
+
+
+@pytest.fixture
+def show_gpus(cuda_13, tmp_path, monkeypatch):
+    """Makes torch see GPUs of these capabilities, and returns the targets chosen for them."""
+    monkeypatch.setenv("CUDA_HOME", str(make_toolkit(tmp_path / "toolkit", "13.0")))
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90", "sm_120"])
+
+    def show(*gpus):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda i: divmod(gpus[i], 10))
+        return cache.cuda_targets_for(architectures.of_visible_gpus())
+
+    return show
+
+
+def put_in_cache(*targets):
+    cache.path_of(recipe.CUDA, targets).touch()
+    return targets
 
 
 @pytest.mark.parametrize(
     ("gpus", "expected"),
-    [
-        ({86}, ("sm_80", "sm_90")),
-        ({90}, ("sm_80", "sm_90")),
-        ({120}, ("compute_75",)),
-        ({75, 90}, ("compute_75",)),
-    ],
+    [([86], ("sm_80", "sm_90")), ([80, 90], ("sm_80", "sm_90")), ([103], ("sm_100",))],
 )
-def test_the_nearest_cached_library_that_covers_the_gpus_is_reused(gpus, expected):
-    for targets in [("sm_80", "sm_90"), ("compute_75",), ("sm_100",)]:
-        cache.path_of(recipe.CUDA, targets).touch()
-    assert cache.cuda_targets_for(gpus) == expected
+def test_the_nearest_cached_machine_code_is_reused(show_gpus, gpus, expected):
+    for targets in [("sm_80", "sm_90"), ("compute_75",), ("compute_86",), ("sm_100",)]:
+        put_in_cache(*targets)
+    assert show_gpus(*gpus) == expected
+
+
+def test_another_gpus_ptx_does_not_prevent_a_native_build(show_gpus):
+    t4 = put_in_cache(*show_gpus(75))
+    assert set(t4) == {"compute_75", "sm_75"}
+    assert set(show_gpus(90)) == {"compute_90", "sm_90"}
+    assert set(show_gpus(75, 90)) == {"compute_90", "sm_75", "sm_90"}
+    assert show_gpus(75) == t4
+
+
+def test_cached_ptx_serves_with_a_warning_where_nothing_can_be_built(show_gpus, monkeypatch):
+    t4 = put_in_cache("compute_75", "sm_75")
+    monkeypatch.setenv("CUDA_HOME", "missing")
+    with pytest.warns(UserWarning, match="PTX of its library for compute_75.*no usable nvcc"):
+        assert show_gpus(90) == t4
+
+
+@pytest.mark.filterwarnings("error:torchmask")
+@pytest.mark.parametrize(("arch_list", "gpu"), [("7.5+PTX", 90), ("12.0+PTX", 130), ("", 130)])
+def test_cached_ptx_serves_if_a_build_would_be_no_better(show_gpus, monkeypatch, arch_list, gpu):
+    cached = put_in_cache("compute_120", "compute_75", "sm_120", "sm_75")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", arch_list)
+    monkeypatch.setenv("CUDA_HOME", "missing")
+    assert show_gpus(gpu) == cached
+
+
+@pytest.mark.parametrize("gpus", [(61, 90), (90, 70), (70, 120)])
+def test_a_gpu_that_is_too_old_does_not_stop_a_good_one(show_gpus, gpus):
+    assert architectures.machine_code(show_gpus(*gpus)) == [f"sm_{max(gpus)}"]
+    cached = put_in_cache("sm_120", "sm_90")
+    assert show_gpus(*gpus) == cached
+
+
+def test_gpus_that_are_all_too_old(show_gpus):
+    put_in_cache("sm_90")
+    with pytest.raises(RuntimeError, match=r"7\.5 or later is needed, not 6\.1 7\.0"):
+        show_gpus(70, 61)
+
+
+def test_an_arch_list_that_torch_cannot_read(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "sm_90")
+    with pytest.raises(toolchain.BuildError, match=r"sm_90.*Set TORCH_CUDA_ARCH_LIST"):
+        architectures.to_build()
 
 
 def test_the_arch_list_is_honoured(monkeypatch):
