@@ -30,7 +30,7 @@ TM_INLINE constexpr T greater(T a, T b) {
   return a < b ? b : a;
 }
 
-// How many of the `width` items from `first` on lie before `end`.
+// The number of items in [first, first + width) that lie before `end`.
 TM_INLINE constexpr int overlap(int64_t first, int width, int64_t end) {
   return static_cast<int>(greater<int64_t>(0, lesser<int64_t>(width, end - first)));
 }
@@ -90,7 +90,7 @@ class Divider {
   }
 
 #ifdef __CUDACC__
-  // A third of the instructions, where n and the divisor are below 2^31.
+  // Takes a third of the instructions. Both n and the divisor must be below 2^31.
   __device__ Result<uint32_t> divide(uint32_t n) const {
     const uint32_t quotient = (__umulhi(n, (magic_ >> 32) + 1) + n) >> shift_;
     return {quotient, n - quotient * static_cast<uint32_t>(divisor_)};

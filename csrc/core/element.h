@@ -1,4 +1,5 @@
-// The element types of kernels. Those that only move data know an element by its size alone.
+// Element types. A kernel that only moves data treats an element as an unsigned integer of its
+// size.
 #pragma once
 
 #include <cstring>
@@ -12,7 +13,8 @@ struct Bytes16 {
   uint64_t high;
 };
 
-// One element's bytes, repeated to fill 16: valid for that element and for every wider one.
+// A fill value: one element's bytes, repeated to fill 16. It therefore stays valid when adjacent
+// elements are moved as one wider element.
 using Constant = Bytes16;
 
 template <class T>

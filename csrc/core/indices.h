@@ -12,7 +12,7 @@ enum class IndexMode { kRaise, kClip, kWrap, kFill, kRaiseIfNegative };
 
 enum class IndexType { kInt32, kInt64, kUInt64, kDouble };
 
-// Host memory in which a kernel leaves an index that was out of range.
+// Host memory in which a kernel records an index that was out of range, for the host to raise.
 struct IndexFault {
   int64_t raised;
   int64_t index;
@@ -25,10 +25,10 @@ struct Indices {
   IndexType type;
   int64_t count;
   IndexMode mode;
-  Divider axis;       // Of length 0 only under kFill.
-  IndexFault* fault;  // Null turns a fault into a device assertion.
+  Divider axis;       // The length of the indexed axis. It is 0 only under kFill.
+  IndexFault* fault;  // If null, a bad index ends in a device assertion.
 
-  // The row that an index names, or kNoRow.
+  // The row that an index selects under `mode`, or kNoRow.
   TM_INLINE int64_t resolve(int64_t index) const {
     const int64_t n = axis.value();
     if (static_cast<uint64_t>(index) < static_cast<uint64_t>(n)) return index;
@@ -43,7 +43,7 @@ struct Indices {
     return report(index);
   }
 
-  // Row j, whatever the type. Hot loops read int32 and int64 themselves.
+  // The row that the j-th index selects. Hot loops read int32 and int64 indices directly instead.
   TM_INLINE int64_t row(int64_t j) const {
     switch (type) {
       case IndexType::kInt32:

@@ -1,7 +1,7 @@
-// Everything that a back end can be asked to do. A job arrives checked and shaped: its pointers are
-// on the back end's device, and its outputs are not empty, and are contiguous unless they are
-// Views. Each back end specialises its `run` for every job in AnyJob, and the GPU also in
-// AnyGpuJob.
+// A job is a plain struct that describes one kernel launch, or a few. The operators have checked
+// its arguments: its pointers are on the back end's device, and its outputs are not empty, and are
+// contiguous unless they are Views. Each back end specialises `run` for every job in AnyJob, and
+// the GPU also for those in AnyGpuJob.
 #pragma once
 
 #include <variant>
@@ -14,7 +14,7 @@
 
 namespace torchmask::job {
 
-// Element i of a walk is kept or dropped by the stream's element `first + positions(i)`.
+// Which random numbers a dropout uses. Element i uses random number `first + positions(i)`.
 struct Draws {
   SeededRule rule;
   Layout positions;
@@ -55,20 +55,20 @@ struct DropoutProduct {
   float scale;
 };
 
-// Packs masks of one size into buffers that follow one another. Each keeps only the trues that no
-// mask before it has.
+// Packs `count` masks of one size into consecutive buffers. Buffer k gets mask k, minus the masks
+// before it.
 struct Pack {
   const MaskView* masks;
   int64_t count;
   PackedMask first;
 };
 
-// ranks[j] is the number of trues before position j of `positions`. Without any positions, it is
-// the number before j where the mask is true, and kNoRow where it is not.
-struct Rank {
+// output[j] is the number of true elements before the j-th of `positions`. If there are no
+// positions, it is the number before j where mask[j] is true, and kNoRow where it is false.
+struct CountBefore {
   PackedMask mask;
   Indices positions;
-  int64_t* ranks;
+  int64_t* output;
 };
 
 // Ends in a device assertion unless the count lies in [least, most].
@@ -84,7 +84,7 @@ struct PostCounts {
   int64_t* host;
 };
 
-// output[o, j] = input[o, position of the j-th true], for j < size.
+// Stream compaction: output[o, j] = input[o, position of the j-th true], for j < size.
 struct Compress {
   int element_size;
   int64_t outer, size;
@@ -93,7 +93,7 @@ struct Compress {
   void* output;
 };
 
-// The coordinates of the first `size` trues.
+// Writes the coordinates of the first `size` true elements.
 struct Positions {
   static constexpr int kMaxDims = 64;
 
@@ -114,14 +114,15 @@ struct Pad {
   void* output;
 };
 
-// What stands where no value lands. A view of the output itself leaves those places as they are.
+// What the output holds at positions that get no value. If `view` is the output itself, those
+// positions are left untouched.
 struct Background {
   View view;
   Constant constant;  // Used when there is no view.
 };
 
-// output[o, position of a source's j-th true] = its values[o, j], for j < its size. No two sources
-// are true at one position.
+// The inverse of Compress: output[o, position of a source's j-th true] = its values[o, j], for j <
+// its size. No two sources are true at the same position.
 struct Merge {
   static constexpr int kMaxSources = 8;
 
@@ -129,7 +130,7 @@ struct Merge {
     PackedMask mask;
     const void* values;
     int64_t size;
-    bool repeats;  // One value stands for them all.
+    bool repeats;  // `values` is a single element that is broadcast.
   };
 
   int element_size;
@@ -151,7 +152,7 @@ struct Fill {
   View input, output;
 };
 
-// rows[j] = the row that index j names.
+// rows[j] = the row that index j selects, or kNoRow.
 struct Resolve {
   Indices indices;
   int64_t* rows;
@@ -178,11 +179,11 @@ struct SumRows {
   void* output;
 };
 
-using AnyJob = std::variant<const Dropout*, const KeepMask*, const Pack*, const Rank*,
+using AnyJob = std::variant<const Dropout*, const KeepMask*, const Pack*, const CountBefore*,
                             const Compress*, const Positions*, const Pad*, const Merge*,
                             const Fill*, const Resolve*, const Gather*, const SumRows*>;
 
-// Jobs that make sense only on a device that runs ahead of the host and has tensor cores.
+// Jobs that only a GPU has, because they need tensor cores or serve asynchronous execution.
 using AnyGpuJob = std::variant<const DropoutProduct*, const AssertCount*, const PostCounts*>;
 
 }  // namespace torchmask::job

@@ -1,23 +1,24 @@
-// Maps from an element's place in a walk over a tensor to its offset: in memory, in a packed mask
-// or in the random stream.
+// A Layout maps an element's index in iteration order to an offset: in memory, in a packed mask or
+// in the random stream.
 #pragma once
 
 #include "arithmetic.h"
 
 namespace torchmask {
 
-// Evenly spaced elements: from a given one to the end of the innermost dim.
+// The evenly spaced elements from a given one to the end of the innermost dim.
 struct Run {
   int64_t offset;
   int64_t stride;
   int64_t length;
 };
 
-// Any sizes and strides. Dims that continue one another are merged as they are added.
+// Arbitrary sizes and strides. A dim is merged with the one inside it when the two are contiguous
+// together.
 struct Layout {
   static constexpr int kMaxDims = 16;  // Five layouts must fit a kernel's 4 KiB of parameters.
 
-  int rank = 1;
+  int ndim = 1;
   Divider sizes[kMaxDims];  // Innermost first.
   int64_t strides[kMaxDims];
 
@@ -29,43 +30,44 @@ struct Layout {
   // Returns false if there is no room for the dim.
   [[nodiscard]] bool add_outer_dim(int64_t size, int64_t stride) {
     if (size <= 1) return true;
-    const int last = rank - 1;
+    const int last = ndim - 1;
     const int64_t extent = sizes[last].value();
     if (extent == 1) strides[last] = stride;
     if (stride == extent * strides[last]) {
       sizes[last] = Divider(extent * size);
       return true;
     }
-    if (rank == kMaxDims) return false;
-    sizes[rank] = Divider(size);
-    strides[rank++] = stride;
+    if (ndim == kMaxDims) return false;
+    sizes[ndim] = Divider(size);
+    strides[ndim++] = stride;
     return true;
   }
 
-  TM_INLINE bool is_flat() const { return rank == 1 && strides[0] == 1; }
+  TM_INLINE bool is_flat() const { return ndim == 1 && strides[0] == 1; }
 
   TM_INLINE Run run(int64_t i) const {
-    if (rank == 1) return {i * strides[0], strides[0], sizes[0].value() - i};
+    if (ndim == 1) return {i * strides[0], strides[0], sizes[0].value() - i};
     auto split = sizes[0].divide(i);
     Run run{split.remainder * strides[0], strides[0], sizes[0].value() - split.remainder};
     TM_UNROLL(1)
-    for (int d = 1; d < rank - 1; ++d) {
+    for (int d = 1; d < ndim - 1; ++d) {
       split = sizes[d].divide(split.quotient);
       run.offset += split.remainder * strides[d];
     }
-    run.offset += split.quotient * strides[rank - 1];
+    run.offset += split.quotient * strides[ndim - 1];
     return run;
   }
 
-  // The greatest offset that the walk reaches.
+  // The greatest offset of any element.
   int64_t last_offset() const {
     int64_t offset = 0;
-    for (int d = 0; d < rank; ++d) offset += (sizes[d].value() - 1) * strides[d];
+    for (int d = 0; d < ndim; ++d) offset += (sizes[d].value() - 1) * strides[d];
     return offset;
   }
 };
 
-// A flat Layout as a type, so that kernels for contiguous tensors carry no index arithmetic.
+// Stands in for a contiguous Layout, so that kernels for contiguous tensors compile to no index
+// arithmetic.
 struct Flat {
   Flat() = default;
   explicit Flat(const Layout&) {}
@@ -78,8 +80,8 @@ struct View {
   Layout layout;
 };
 
-// The bits of elements [i, i + count) of a walk, count <= 32, the first in the lowest place.
-// `source(offset, n)` gives the n bits from an offset, and anything above them.
+// One bit for each of elements [i, i + count), count <= 32, with element i in bit 0.
+// `source(offset, n)` must return the n bits that start at an offset; its higher bits are ignored.
 template <class Source>
 TM_INLINE uint32_t read_bits(const Layout& layout, int64_t i, int count, const Source& source) {
   uint32_t bits = 0;

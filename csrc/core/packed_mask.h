@@ -1,4 +1,5 @@
-// A mask as one bit an element plus running counts: any tile knows where its output starts.
+// A mask stored as one bit an element, with prefix sums that tell each tile of 1,024 elements where
+// its output starts.
 #pragma once
 
 #include "layout.h"
@@ -9,8 +10,8 @@ namespace torchmask {
 //
 //   count | bits, 16 words a tile | trues before each tile in its group | trues before each group
 //
-// Two levels of counts let one pass write the bits and the first level, and leave a scan of only
-// one number in 32,768 elements. Bits past `numel` are zero.
+// The prefix sum has two levels. The pass that writes the bits also writes the first level, so the
+// second is a scan of only one number for each 32,768 elements. Bits past `numel` are zero.
 struct PackedMask {
   static constexpr int kTile = 1024;
   static constexpr int kWordsPerTile = kTile / 64;
@@ -29,17 +30,17 @@ struct PackedMask {
   TM_INLINE int64_t tiles() const { return static_cast<uint64_t>(numel + kTile - 1) / kTile; }
   TM_INLINE int64_t groups() const { return ceil_div(tiles(), kTilesPerGroup); }
 
-  // The k-th of the masks whose buffers follow this one's.
+  // The k-th mask in a run of consecutive buffers that starts with this one.
   TM_INLINE PackedMask sibling(int64_t k) const {
-    return {buffer + k * (group_ranks() + groups() - buffer), numel};
+    return {buffer + k * (group_prefixes() + groups() - buffer), numel};
   }
 
   TM_INLINE int64_t& count() const { return buffer[0]; }
   TM_INLINE uint64_t* words() const { return reinterpret_cast<uint64_t*>(buffer + kHeader); }
-  TM_INLINE int64_t* tile_ranks() const { return buffer + kHeader + tiles() * kWordsPerTile; }
-  TM_INLINE int64_t* group_ranks() const { return tile_ranks() + tiles(); }
+  TM_INLINE int64_t* tile_prefixes() const { return buffer + kHeader + tiles() * kWordsPerTile; }
+  TM_INLINE int64_t* group_prefixes() const { return tile_prefixes() + tiles(); }
 
-  // The count, and zeros that keep the bits on a 32-byte sector.
+  // The header is the count, padded with zeros so that the bits start on a 32-byte sector.
   TM_INLINE void write_header(int64_t total) const {
     for (int i = 0; i < kHeader; ++i) buffer[i] = i == 0 ? total : 0;
   }
@@ -47,16 +48,16 @@ struct PackedMask {
   TM_INLINE bool test(int64_t i) const { return words()[i >> 6] >> (i & 63) & 1; }
 
   TM_INLINE int64_t count_before_tile(int64_t tile) const {
-    return group_ranks()[static_cast<uint64_t>(tile) / kTilesPerGroup] + tile_ranks()[tile];
+    return group_prefixes()[static_cast<uint64_t>(tile) / kTilesPerGroup] + tile_prefixes()[tile];
   }
 
-  // For i in [0, numel].
+  // The number of true elements before position i, for i in [0, numel].
   TM_INLINE int64_t count_before(int64_t i) const {
     if (i == numel) return count();
     const int64_t tile = i / kTile;
-    int64_t rank = count_before_tile(tile);
-    for (int64_t w = tile * kWordsPerTile; w < i >> 6; ++w) rank += popcount(words()[w]);
-    return rank + popcount(words()[i >> 6] & ((uint64_t{1} << (i & 63)) - 1));
+    int64_t prefix_count = count_before_tile(tile);
+    for (int64_t w = tile * kWordsPerTile; w < i >> 6; ++w) prefix_count += popcount(words()[w]);
+    return prefix_count + popcount(words()[i >> 6] & ((uint64_t{1} << (i & 63)) - 1));
   }
 
  private:
@@ -74,7 +75,7 @@ struct StoredBits {
   }
 };
 
-// A mask as it arrives: elements of any dtype, or bits that are packed already.
+// A mask as the user gave it: elements of any dtype, or bits that are packed already.
 struct MaskView : View {
   static constexpr int kBits = 0;
 

@@ -23,13 +23,13 @@ struct Philox {
 
   uint32_t word[4];
 
-  // For hot loops, with each round's key made beforehand.
+  // Unrolled, with precomputed round keys, for hot loops. The counter is (block, 0, 0).
   TM_INLINE Philox(const Key (&keys)[kRounds], uint64_t block) : Philox(block, 0) {
     TM_UNROLL(kRounds)
     for (int round = 0; round < kRounds; ++round) mix(keys[round]);
   }
 
-  // For rare calls, in few registers.
+  // A loop, which needs few registers, for rare calls. The counter is (block, page, 0).
   TM_INLINE Philox(uint64_t seed, uint64_t block, uint32_t page) : Philox(block, page) {
     TM_UNROLL(1)
     for (int round = 0; round < kRounds; ++round) mix(Key::of(seed, round));
@@ -65,7 +65,9 @@ TM_INLINE uint32_t gather_top_bits(const uint32_t (&words)[4]) {
 #endif
 }
 
-// Which elements a seed keeps. An element's draw is 16 bits of page 0 over 16 bits of page 1.
+// Decides which elements a seed keeps. An element is kept if its 32-bit random number is at least p
+// * 2^32. The top 16 bits of that number come from one Philox call (page 0) and the bottom 16 from
+// another (page 1).
 class KeepRule {
  public:
   static constexpr int kBlock = 8;  // Elements served by one Philox call.
@@ -80,8 +82,8 @@ class KeepRule {
     const auto threshold = static_cast<uint64_t>(p * 4294967296.0);
     high = lesser<uint64_t>(threshold >> 16, 0xffff);
     low = threshold - (uint64_t{high} << 16);
-    past_ = 0u - (high + 1) * 0x10001;
-    short_of_ = past_ + 0x20001;
+    minus_above_high_ = 0u - (high + 1) * 0x10001;
+    minus_below_high_ = minus_above_high_ + 0x20001;
     overflowed_ = high == 0xffff ? ~0u : 0;
     set_seed(seed);
   }
@@ -93,22 +95,23 @@ class KeepRule {
       keys_[round] = Philox::Key::of(seed, round);
   }
 
-  // Page 0 nearly always decides. A GPU is short of comparisons here, so one addition subtracts
-  // `high + 1` from both halves of a word, and its two carries say which are kept. The lower carry
-  // disturbs the upper half by one, so a block with a half close to `high` is done exactly instead.
+  // The keep bits of the eight elements of one Philox counter. The top 16 bits nearly always
+  // decide. To spare comparisons, one addition subtracts `high + 1` from both halves of a word, and
+  // its two carries say which are kept. The lower carry can change the upper half by one, so a
+  // block in which any half is close to `high` takes the exact path.
   TM_INLINE uint32_t block_bits(uint64_t block) const {
     const Philox top(keys_, block);
     uint32_t carries[4], close = overflowed_;
     TM_UNROLL(4)
     for (int w = 0; w < 4; ++w) {
-      const uint32_t word = top.word[w], sum = word + past_;
-      carries[w] = (word & past_) | ((word | past_) & ~sum);
-      close |= sum ^ (word + short_of_);  // A half changes sign between the two.
+      const uint32_t word = top.word[w], sum = word + minus_above_high_;
+      carries[w] = (word & minus_above_high_) | ((word | minus_above_high_) & ~sum);
+      close |= sum ^ (word + minus_below_high_);  // A half changes sign between the two.
     }
     return close & 0x80008000 ? exact_bits(top, block) : gather_top_bits(carries);
   }
 
-  // The n bits from `index`, for n in [1, 32], and anything above them.
+  // The keep bits of elements [index, index + n), for n in [1, 32]. Higher bits are arbitrary.
   TM_INLINE uint32_t bits(uint64_t index, int n) const {
     uint64_t block = index / kBlock, found = 0;
     int done = -static_cast<int>(index % kBlock);
@@ -133,11 +136,12 @@ class KeepRule {
 
   // Stored, or nvcc would work them out again for every block.
   Philox::Key keys_[Philox::kRounds];
-  uint32_t past_, short_of_;
-  uint32_t overflowed_;  // All ones when `high + 1` does not fit a half.
+  uint32_t minus_above_high_,
+      minus_below_high_;  // -(high + 1) and about -(high - 1), in each half.
+  uint32_t overflowed_;   // All ones when `high + 1` does not fit a half.
 };
 
-// A rule whose seed may still lie in the memory of the device that will apply it.
+// A KeepRule whose seed may be in device memory, as under graph capture.
 struct SeededRule {
   KeepRule rule;
   const int64_t* seed;  // Null when `rule` has it already.

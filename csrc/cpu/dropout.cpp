@@ -5,9 +5,9 @@
 namespace torchmask::cpu {
 namespace {
 
-// The keep bits of each tile of a walk. A walk in the stream's own order makes them as it goes.
-// Any other would revisit or skip among Philox's blocks, so it first lays out the part of the
-// stream that it spans, at one bit an element.
+// The keep bits of each tile. If iteration follows the random stream's order, they are generated
+// tile by tile. Any other order would repeat Philox calls, so the whole span of the stream is
+// generated first, at one bit an element.
 class KeepBits {
  public:
   explicit KeepBits(const job::Draws& draws) : draws_(draws), rule_(draws.rule.load()) {

@@ -1,4 +1,4 @@
-// Visitors over the tiles of a mask.
+// The kernels that select, scatter and fill by a mask, a tile at a time.
 #include "tile.h"
 
 namespace torchmask::cpu {

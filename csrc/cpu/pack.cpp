@@ -1,4 +1,4 @@
-// Making a packed mask, and reading ranks from it.
+// Making a packed mask, and reading prefix counts from it.
 #include <utility>
 
 #include "tile.h"
@@ -6,7 +6,8 @@
 namespace torchmask::cpu {
 namespace {
 
-// Leaves each mask's count for the group in the place of its rank.
+// Writes each mask's count for the group where its prefix count will be. The caller then scans
+// them.
 void pack_group(const job::Pack& job, int64_t group) {
   const int64_t begin = group * PackedMask::kTilesPerGroup;
   const int64_t end = lesser(begin + PackedMask::kTilesPerGroup, job.first.tiles());
@@ -22,10 +23,10 @@ void pack_group(const job::Pack& job, int64_t group) {
         for (int w = 0; w < kTileWords; ++w) taken[w] |= bits.words[w] &= ~taken[w];
       }
       std::copy_n(bits.words, kTileWords, packed.words() + tile * kTileWords);
-      packed.tile_ranks()[tile] = count;
+      packed.tile_prefixes()[tile] = count;
       count += simd().count(bits.words, kTileWords);
     }
-    packed.group_ranks()[group] = count;
+    packed.group_prefixes()[group] = count;
   }
 }
 
@@ -40,29 +41,30 @@ void run(const job::Pack& job) {
     for (int64_t group = begin; group < end; ++group) pack_group(job, group);
   });
   for (int64_t k = 0; k < job.count; ++k) {
-    int64_t* ranks = job.first.sibling(k).group_ranks();
+    int64_t* prefix_counts = job.first.sibling(k).group_prefixes();
     int64_t total = 0;
-    for (int64_t group = 0; group < groups; ++group) total += std::exchange(ranks[group], total);
+    for (int64_t group = 0; group < groups; ++group)
+      total += std::exchange(prefix_counts[group], total);
     job.first.sibling(k).write_header(total);
   }
 }
 
 template <>
-void run(const job::Rank& job) {
+void run(const job::CountBefore& job) {
   if (job.positions.data) {
     return parallel_for(job.positions.count, grain_for(64), [&](int64_t begin, int64_t end) {
       for (int64_t j = begin; j < end; ++j) {
         const int64_t position = job.positions.row(j);
-        job.ranks[j] = position == kNoRow ? kNoRow : job.mask.count_before(position);
+        job.output[j] = position == kNoRow ? kNoRow : job.mask.count_before(position);
       }
     });
   }
   for_each_tile(1, job.mask.numel, 8, [&](int64_t, int64_t tile, int64_t first, int n) {
-    int64_t rank = job.mask.count_before_tile(tile);
+    int64_t prefix_count = job.mask.count_before_tile(tile);
     for (int64_t i = first; i < first + n; ++i) {
       const int64_t bit = job.mask.test(i);
-      job.ranks[i] = rank | (bit - 1);
-      rank += bit;
+      job.output[i] = prefix_count | (bit - 1);
+      prefix_count += bit;
     }
   });
 }

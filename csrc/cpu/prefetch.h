@@ -1,4 +1,4 @@
-// Asking for memory before it is needed. An address may be wild: a prefetch never faults.
+// Software prefetch. An address may be invalid, since a prefetch never faults.
 //
 // These must be inlined early. GCC takes a function that only prefetches for one without effect,
 // and drops its calls.

@@ -84,7 +84,7 @@ class Tile {
 struct TileBits {
   uint64_t words[kTileWords] = {};
 
-  // Elements [first, first + n) of a walk over stored bits that starts at bit `origin`.
+  // Reads elements [first, first + n) through `layout`, whose offset 0 is bit `origin` of `stored`.
   void read(const uint64_t* stored, int64_t origin, const Layout& layout, int64_t first, int n) {
     const auto bit = [&](uint64_t at) { return stored[at / 64] >> at % 64 & 1; };
     for_each_run(layout, first, n, [&](int64_t done, Run run) {
@@ -117,18 +117,19 @@ struct TileBits {
     });
   }
 
-  // Takes a tile of a packed mask, less the trues of rank `limit` and over. Returns how many stay.
+  // Reads a tile of a packed mask, keeping only the mask's first `limit` true elements. Returns how
+  // many of them are in this tile.
   int read(const PackedMask& mask, int64_t tile, int64_t limit) {
-    const int64_t rank = mask.count_before_tile(tile);
+    const int64_t prefix_count = mask.count_before_tile(tile);
     const int64_t end = tile + 1 < mask.tiles() ? mask.count_before_tile(tile + 1) : mask.count();
-    if (rank >= limit) return 0;
+    if (prefix_count >= limit) return 0;
     std::copy_n(mask.words() + tile * kTileWords, kTileWords, words);
     int w = kTileWords - 1;
     for (int64_t excess = end - limit; excess > 0; --excess) {
       while (!words[w]) --w;
       words[w] ^= uint64_t{1} << (63 - __builtin_clzll(words[w]));
     }
-    return lesser(end, limit) - rank;
+    return lesser(end, limit) - prefix_count;
   }
 };
 

@@ -9,8 +9,8 @@ namespace torchmask::cpu::tuning {
 // Below this many bytes of work a thread, waking the pool costs more than it saves.
 constexpr int64_t kGrainBytes = 128 << 10;
 
-// How far ahead to ask for memory: in a stream, and among indices, which are known long before
-// their rows are needed. Of a long row, only the start is asked for.
+// Prefetch distances: in a sequential pass, and along a list of indices. Only the start of a long
+// row is prefetched.
 constexpr int kStreamBytesAhead = 2048;
 constexpr int kElementsAhead = 32;
 constexpr int kRowsAhead = 8;

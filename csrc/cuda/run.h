@@ -11,7 +11,7 @@ namespace torchmask::cuda {
 
 struct Queue {
   cudaStream_t stream;
-  // Device memory for the work that this job puts on the stream.
+  // Scratch memory, which stays valid for the kernels that this job enqueues.
   std::function<void*(size_t bytes)> allocate;
 
   template <class T>

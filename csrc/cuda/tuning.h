@@ -8,7 +8,7 @@ namespace torchmask::cuda::tuning {
 
 constexpr int kThreads = 128;
 
-// Threads that must fit a multiprocessor together, which bounds their registers.
+// Resident threads a multiprocessor, for __launch_bounds__, which limits their registers.
 constexpr int kDropoutThreads = 768;
 constexpr int kProductThreads = 512;
 
@@ -51,7 +51,8 @@ constexpr int kStageThreads = 256;
 constexpr uint64_t kHeavyGatherBytes = 4 << 20;
 constexpr uint64_t kHeavyBytesPerIndex = 256;
 
-// Compress lists rows of this many elements or more while their count travels to the host.
+// For rows of this many elements or more, compress computes their indices while the host waits for
+// the count.
 constexpr int64_t kEarlyListWidth = 128;
 
 // Rows narrower than this, and sums of fewer elements than this, are added with atomics where the
@@ -59,7 +60,7 @@ constexpr int64_t kEarlyListWidth = 128;
 constexpr int kAtomicRowBytes = 128;
 constexpr int kAtomicElements = 1 << 21;
 
-// Threads a multiprocessor, for kernels that loop over their work.
+// Threads a multiprocessor, for grid-stride kernels.
 constexpr int kLoopingThreads = 2048;
 
 }  // namespace torchmask::cuda::tuning

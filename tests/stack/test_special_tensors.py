@@ -153,11 +153,7 @@ def test_gives_the_ordinary_result_or_names_the_cause(device, call, kind, mode):
             assert actual[0].is_meta, parameter
         else:
             actual = [x.clone() if x is not None else x for x in actual]
-            assert_close(
-                actual,
-                outcome(call, ordinary, parameter, mode),
-                msg=lambda text: f"{parameter}: {text}",
-            )
+            assert_close({parameter: actual}, {parameter: outcome(call, ordinary, parameter, mode)})
 
 
 def test_every_op_is_in_the_table():

@@ -48,7 +48,7 @@ _RULES: dict[str, tuple[set[str], Callable[[_Arguments, int], None]]] = {
     "_keep_mask": (set(), _no_change),
     "_dropout_product": (set(), _no_change),
     "_pack": (set(), _no_change),
-    "_claim": (set(), _no_change),
+    "_pack_exclusive": (set(), _no_change),
     "_positions": (set(), _no_change),
 }
 

@@ -33,11 +33,11 @@ using Shuffles = std::array<std::array<int8_t, 8>, 256>;
 constexpr Shuffles make_shuffles(bool expand) {
   Shuffles table{};
   for (int bits = 0; bits < 256; ++bits) {
-    for (int lane = 0, rank = 0; lane < 8; ++lane) {
+    for (int lane = 0, prefix_count = 0; lane < 8; ++lane) {
       const bool set = bits >> lane & 1;
-      if (expand) table[bits][lane] = set ? rank : -1;
-      if (!expand && set) table[bits][rank] = lane;
-      rank += set;
+      if (expand) table[bits][lane] = set ? prefix_count : -1;
+      if (!expand && set) table[bits][prefix_count] = lane;
+      prefix_count += set;
     }
   }
   return table;
@@ -78,8 +78,9 @@ TM_AVX2 void shuffle(const Shuffles& table, unsigned bits, const T* in, const T*
   }
 }
 
-// Compresses, or expands over `base`, for as long as a whole vector of trues is left: past the
-// last lies another thread's range. Returns how many elements and how many trues that covered.
+// Compresses, or expands over `base`, while a whole vector of true elements is left, because the
+// memory after the last belongs to another thread. Returns how many elements, and how many true
+// ones, it has done.
 template <bool kExpands, class T>
 TM_AVX2 std::pair<int, int> shuffle_steps(const T* in, const T* base, const uint64_t* bits,
                                           int count, T* out) {

@@ -98,15 +98,16 @@ __global__ __launch_bounds__(kThreads, tuning::kDropoutThreads / kThreads) void 
   });
 }
 
-// A tensor whose stream runs along an outer dim of its memory, as channels_last does. In memory it
-// is [outer, length, inner], and the stream advances by one along `length`.
+// A tensor whose row-major order runs along an outer dim of its memory, as in channels_last. In
+// memory it is [outer, length, inner], and consecutive random numbers go along `length`.
 struct Transposed {
   int64_t length, inner, threads;
   int patch_rows;
   Divider patches_across, patches_along;
 };
 
-// Each thread takes a patch of N columns, with a string of the stream for each, and walks down it.
+// Each thread takes a patch that is N columns wide. It generates one word of keep bits for each
+// column, then goes down the rows.
 template <class Type, int N>
 __global__
 __launch_bounds__(kThreads, tuning::kDropoutThreads / kThreads) void transposed_dropout_kernel(
@@ -161,7 +162,7 @@ bool try_transposed(const job::Dropout& job, const Queue& queue) {
   if (stream.strides[0] <= 1) return false;
   const Dropout<Type, Type, Flat> op(job);
   int64_t inner = 1;
-  for (int d = 0; d < stream.rank; inner *= stream.sizes[d++].value()) {
+  for (int d = 0; d < stream.ndim; inner *= stream.sizes[d++].value()) {
     if (stream.strides[d] != 1) continue;
     constexpr int kWide = kPerVector<BitsOf<Type>>;
     const int width = op.aligned && stream.sizes[0].value() % kWide == 0 ? kWide : 1;

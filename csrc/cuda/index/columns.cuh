@@ -29,11 +29,12 @@ class AdjacentColumns {
   int64_t first_;
 };
 
-// For any rows. Elements move one by one, so a thread's lie far apart and those of a warp together.
+// For rows of any width and alignment. Elements move one by one, so a thread's columns lie
+// `threads` apart and a warp's accesses coalesce.
 template <int N>
 class SpreadColumns {
  public:
-  // In registers of their own: to pack them, a thread would wait for each load.
+  // Each in its own register: packing them would make the thread wait for each load.
   template <class T>
   struct Elements {
     std::common_type_t<T, uint32_t> values[N] = {};

@@ -22,8 +22,8 @@ constexpr int kBatch = tuning::kGatherElements;
 template <class Offset>
 constexpr Offset kNowhere = ~Offset{0};
 
-// Where in the input the kBatch output elements from `first` lie, which are a warp's width apart.
-// Lanes past the output's end get places that are safe to read.
+// Finds the input offsets of a thread's kBatch output elements, which start at `first` and lie 32
+// apart. Lanes past the output's end get offsets that are safe to read.
 struct LocateEach {
   template <class Op, class Offset>
   __device__ static void locate(const Op& op, Offset first, Offset (&sources)[kBatch]) {
@@ -48,8 +48,8 @@ struct LocateEach {
   }
 };
 
-// The same where a warp's elements lie in no more rows than it has lanes. Each lane then resolves
-// one index for them all.
+// The same, for when a warp's elements span at most 32 rows. Each lane then resolves one index, and
+// shares it by shuffles.
 struct LocateRows {
   static bool serves(int64_t inner) { return inner * (kWarp - 1) >= kBatch * kWarp; }
 
@@ -71,8 +71,8 @@ struct LocateRows {
   }
 };
 
-// Adjacent lanes make adjacent elements, so those of one row share their requests to memory. That
-// leaves few instructions for each, and offsets are 32 bits wide where they fit.
+// Adjacent lanes write adjacent elements, so the reads of one row coalesce. At one element a lane
+// the kernel is bound by instructions, so offsets are 32 bits wide where they fit.
 template <class T, class Index, class Map, class Offset, class Locator>
 __global__ __launch_bounds__(kThreads) void gather_kernel(
     const __grid_constant__ Gather<T, Index, Map> op) {

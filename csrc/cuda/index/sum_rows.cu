@@ -1,7 +1,7 @@
-// The gradient of a gather. Sorting brings the repeats of a row together. Each thread then sums a
-// chunk of the sorted list, and hands the runs that cross its ends to a list 16 times shorter,
-// which is summed in the same way. So a row that is named a million times is spread over the whole
-// GPU, and the order of the additions is fixed.
+// The gradient of a gather, as a sort and a segmented reduction. Each thread sums one chunk of the
+// sorted list. Segments that cross a chunk's ends go, as partial sums, to a list 16 times shorter,
+// which is reduced in the same way. So a row that is indexed a million times is spread over the
+// whole GPU, and the order of the additions is fixed.
 #include "../support/floats.cuh"
 #include "columns.cuh"
 #include "sort.h"

@@ -49,8 +49,9 @@ __global__ __launch_bounds__(kThreads) void wide_rows_kernel(const __grid_consta
   if (from == to) return;
 
   // The row's two ends go byte by byte, far enough in that no vector overhangs the source's row.
-  const int shift = from ? (lead_of(from) - lead_of(to)) & 15 : 0;
-  const int unaligned = -lead_of(to) & 15, head = unaligned < shift ? unaligned + 16 : unaligned;
+  const int shift = from ? (misalignment_of(from) - misalignment_of(to)) & 15 : 0;
+  const int unaligned = -misalignment_of(to) & 15,
+            head = unaligned < shift ? unaligned + 16 : unaligned;
   const int64_t tail = head + (op.bytes - head - (-shift & 15)) / 16 * 16;
   const int64_t first = head + (piece * kVectors * kWarp + lane()) * 16;
 
@@ -64,7 +65,7 @@ __global__ __launch_bounds__(kThreads) void wide_rows_kernel(const __grid_consta
   }
   if (piece == 0) {
     const auto copy_byte = [&](int64_t i) {
-      const int place = lead_of(to + i);
+      const int place = misalignment_of(to + i);
       to[i] = from ? from[i] : (place < 8 ? op.constant.low : op.constant.high) >> place % 8 * 8;
     };
     if (lane() < head) copy_byte(lane());

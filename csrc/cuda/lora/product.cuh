@@ -15,16 +15,16 @@ template <int kWidth>
 class PatchFlags {
  public:
   __device__ PatchFlags(const KeepRule& rule, int64_t features, int64_t top, int64_t left)
-      : string_(rule.bits((top + lane() / kLanes) * features + left + lane() % kLanes * 32, 32)) {}
+      : word_(rule.bits((top + lane() / kLanes) * features + left + lane() % kLanes * 32, 32)) {}
 
   // The run's bits, and anything above them. The whole warp must call this.
   __device__ uint32_t at(int row, int run) const {
-    return from_lane(string_, row * kLanes + run / 4) >> run % 4 * kRun;
+    return from_lane(word_, row * kLanes + run / 4) >> run % 4 * kRun;
   }
 
  private:
   static constexpr int kLanes = kWidth / 32;
-  uint32_t string_;
+  uint32_t word_;
 };
 
 // X is the type of x, and W that of w and y.

@@ -11,16 +11,16 @@ struct Select {
   T* selected;
   int64_t numel, size;
 
-  __device__ Outputs<T> output(int64_t o, int64_t rank) const {
-    return {selected + o * size + rank, 1};
+  __device__ Outputs<T> output(int64_t o, int64_t prefix_count) const {
+    return {selected + o * size + prefix_count, 1};
   }
   __device__ auto from(int64_t o, int64_t first) const {
     return [this, origin = o * numel + first](int offset) { return input[origin + offset]; };
   }
 };
 
-// For a dense mask over contiguous input. A warp loads whole vectors, closes the gaps in shared
-// memory, and stores whole vectors.
+// Stream compaction for a dense mask and a contiguous input. A warp loads whole vectors, compacts
+// them in shared memory, and stores whole vectors.
 template <class T>
 __global__ __launch_bounds__(kThreads) void compress_kernel(const Select<T, Flat> op,
                                                             const PackedMask mask,
@@ -32,7 +32,7 @@ __global__ __launch_bounds__(kThreads) void compress_kernel(const Select<T, Flat
   const int64_t first = slice * kSlice<T>;
   WarpBits<kSlice<T>> trues;
   trues.load(mask, first);
-  trues.rank_up_to(first, op.size);
+  trues.scan(first, op.size);
   if (trues.count == 0) return;
 
   const int length = overlap(first, kSlice<T>, op.numel);
@@ -47,11 +47,11 @@ __global__ __launch_bounds__(kThreads) void compress_kernel(const Select<T, Flat
   }
 
   T* stage = reinterpret_cast<T*>(stages[warp()]);
-  T* out = op.output(o, trues.rank).data;
-  const int lead = lead_of(out), end = lead + trues.count;
+  T* out = op.output(o, trues.prefix_count).data;
+  const int misalignment = misalignment_of(out), end = misalignment + trues.count;
 #pragma unroll
   for (int u = 0; u < kVectors; ++u) {
-    T* next = stage + lead + picks[u].rank;
+    T* next = stage + misalignment + picks[u].prefix_count;
 #pragma unroll
     for (int e = 0; e < N; ++e) {
       if (picks[u].bits >> e & 1) *next++ = loaded[u].get(e);
@@ -59,12 +59,12 @@ __global__ __launch_bounds__(kThreads) void compress_kernel(const Select<T, Flat
   }
   __syncwarp();  // Lanes store elements that others staged.
 
-  out -= lead;
-  const int body = lesser(end, lead ? N : 0), tail = greater(body, end / N * N);
+  out -= misalignment;
+  const int body = lesser(end, misalignment ? N : 0), tail = greater(body, end / N * N);
   for (int k = body + lane() * N; k < tail; k += kWarp * N) {
     Vec<T>::load_aligned(stage + k).store_aligned(out + k);
   }
-  if (lead + lane() < body) out[lead + lane()] = stage[lead + lane()];
+  if (misalignment + lane() < body) out[misalignment + lane()] = stage[misalignment + lane()];
   if (tail + lane() < end) out[tail + lane()] = stage[tail + lane()];
 }
 

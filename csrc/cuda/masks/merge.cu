@@ -17,8 +17,8 @@ struct Merge {
   Operand<T> output;
 };
 
-// A warp makes a slice of the output. The masks are disjoint, so all sources' values for it fit
-// one stage together, and all of their loads are in flight at once.
+// A warp writes one slice of the output. The masks are disjoint, so the values of all sources for
+// that slice fit one buffer in shared memory, and all of their loads are in flight at once.
 template <class T, class Map, int kSources>
 __global__ __launch_bounds__(kThreads) void merge_kernel(
     const __grid_constant__ Merge<T, Map, kSources> op, const WarpGrid grid) {
@@ -43,20 +43,21 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(
     if (!present(s)) continue;
     const Source& source = op.sources[s];
     const T* values = static_cast<const T*>(source.values);
-    trues[s].rank_up_to(first, source.size);
+    trues[s].scan(first, source.size);
     covered |= trues[s].word;
     const int count = trues[s].count;
     if (count == 0) continue;
-    int lead = 0;
+    int misalignment = 0;
     if (source.repeats) {
 #pragma unroll 1
       for (int k = lane(); k < count; k += kWarp) stage[staged + k] = *values;
     } else {
-      lead = stage_values<kWarp>(values, op.outer * source.size, o * source.size + trues[s].rank,
-                                 count, stage + staged);
+      misalignment =
+          stage_values<kWarp>(values, op.outer * source.size,
+                              o * source.size + trues[s].prefix_count, count, stage + staged);
     }
-    trues[s].before += staged + lead;
-    staged += (lead + count + N - 1) / N * N;
+    trues[s].before += staged + misalignment;
+    staged += (misalignment + count + N - 1) / N * N;
   }
   __pipeline_commit();
 
@@ -84,14 +85,15 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(
 #pragma unroll
   for (int u = 0; u < kVectors; ++u) {
     const int offset = (u * kWarp + lane()) * N;
-    uint32_t owners[N] = {};  // The rank and the bits of the source that holds each element.
+    // For each element, the prefix count and mask bits of the source that covers it.
+    uint32_t owners[N] = {};
 #pragma unroll
     for (int s = 0; s < kSources; ++s) {
       if (!present(s)) continue;
       const VectorBits picks = trues[s].template at<N>(first, offset);
 #pragma unroll
       for (int e = 0; e < N; ++e) {
-        if (picks.bits >> e & 1) owners[e] = picks.rank << 16 | picks.bits;
+        if (picks.bits >> e & 1) owners[e] = picks.prefix_count << 16 | picks.bits;
       }
     }
 #pragma unroll

@@ -1,11 +1,13 @@
 // Making a packed mask, and reading counts from it.
+#include <cub/block/block_scan.cuh>
+
 #include "../support/warp.cuh"
 
 namespace torchmask::cuda {
 namespace {
 
 constexpr int kGroup = kTile * PackedMask::kTilesPerGroup;
-constexpr int kPackThreads = kGroup / 128;  // A thread ranks 16 bytes of bits.
+constexpr int kPackThreads = kGroup / 128;  // A thread counts 16 bytes of bits.
 constexpr int kScanThreads = 1024;
 
 struct BlockSum {
@@ -13,17 +15,14 @@ struct BlockSum {
   int total;
 };
 
-// A block must pass a barrier between two calls.
+// An exclusive prefix sum over the block, which must pass a barrier between two calls.
 template <int kBlockThreads>
 __device__ BlockSum block_sum(int value) {
-  __shared__ int warp_totals[kBlockThreads / kWarp];
-  const int through = warp_inclusive_sum(value);
-  if (lane() == kWarp - 1) warp_totals[warp()] = through;
-  __syncthreads();  // Every warp reads every total.
-  const int own = lane() < kBlockThreads / kWarp ? warp_totals[lane()] : 0;
-  const int warps_through = warp_inclusive_sum(own);
-  return {from_lane(warps_through - own, warp()) + through - value,
-          from_lane(warps_through, kWarp - 1)};
+  using Scan = cub::BlockScan<int, kBlockThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ typename Scan::TempStorage storage;
+  BlockSum sum;
+  Scan(storage).ExclusiveSum(value, sum.before, sum.total);
+  return sum;
 }
 
 // The two kinds of mask. Each writes the bits of the group from `first` to shared memory.
@@ -85,11 +84,12 @@ struct Batch {
   int count;
   const void* masks[kMaxMasks];
   PackedMask first;
-  // The positions that are taken before this batch, and after it. Either may be null.
+  // The union of the masks before this batch, and the same with this batch. Either may be null.
   uint64_t *taken_before, *taken_after;
 };
 
-// A block packs a group and ranks its tiles. It leaves the group's count for scan_kernel.
+// A block packs one group and computes its tiles' prefix counts. It leaves the group's total for
+// scan_kernel.
 template <class Kind>
 __global__ __launch_bounds__(kPackThreads) void pack_kernel(const __grid_constant__ Kind kind,
                                                             const __grid_constant__ Batch batch) {
@@ -106,55 +106,56 @@ __global__ __launch_bounds__(kPackThreads) void pack_kernel(const __grid_constan
     const PackedMask packed = batch.first.sibling(k);
     kind.read_group(batch.masks[k], int64_t{blockIdx.x} * kGroup, packed.numel,
                     reinterpret_cast<uint32_t*>(group));
-    __syncthreads();  // Threads rank bits that others read. block_sum's barrier guards the reuse.
+    __syncthreads();  // Threads count bits that others wrote. The scan's barrier guards the reuse.
     Words bits = Words::load_aligned(reinterpret_cast<uint64_t*>(group + threadIdx.x));
 #pragma unroll
     for (int w = 0; w < Words::kWords; ++w) taken.words[w] |= bits.words[w] &= ~taken.words[w];
     if (exists) Operand<uint64_t>(packed.words()).store(word, 2, bits);
 
     const BlockSum sum = block_sum<kPackThreads>(popcount(bits.get(0)) + popcount(bits.get(1)));
-    if (exists && threadIdx.x % kThreadsPerTile == 0) packed.tile_ranks()[tile] = sum.before;
+    if (exists && threadIdx.x % kThreadsPerTile == 0) packed.tile_prefixes()[tile] = sum.before;
     if (threadIdx.x == 0) {
-      packed.group_ranks()[blockIdx.x] = gridDim.x == 1 ? 0 : sum.total;
+      packed.group_prefixes()[blockIdx.x] = gridDim.x == 1 ? 0 : sum.total;
       if (gridDim.x == 1) packed.write_header(sum.total);
     }
   }
   if (batch.taken_after && exists) taken.store_aligned(batch.taken_after + word);
 }
 
-// A block turns the counts of one mask's groups into ranks.
+// A block turns the totals of one mask's groups into their exclusive prefix sum.
 __global__ __launch_bounds__(kScanThreads) void scan_kernel(const PackedMask masks) {
   constexpr int N = 4;
   const PackedMask packed = masks.sibling(blockIdx.x);
-  const Operand<uint64_t> ranks(packed.group_ranks());
+  const Operand<uint64_t> prefix_counts(packed.group_prefixes());
   int64_t total = 0;
   for (int64_t first = 0; first < packed.groups(); first += N * kScanThreads) {
     const int64_t i = first + threadIdx.x * N;
     const int valid = overlap(i, N, packed.groups());
-    Vec<uint64_t, N> counts = ranks.load<N>(i, valid);
+    Vec<uint64_t, N> counts = prefix_counts.load<N>(i, valid);
     const BlockSum sum =
         block_sum<kScanThreads>(counts.get(0) + counts.get(1) + counts.get(2) + counts.get(3));
-    int64_t rank = total + sum.before;
+    int64_t prefix_count = total + sum.before;
 #pragma unroll
     for (int e = 0; e < N; ++e) {
       const int64_t count = counts.get(e);
-      counts.set(e, rank);
-      rank += count;
+      counts.set(e, prefix_count);
+      prefix_count += count;
     }
-    ranks.store(i, valid, counts);
+    prefix_counts.store(i, valid, counts);
     total += sum.total;
-    __syncthreads();  // The next round overwrites block_sum's totals.
+    __syncthreads();  // The next round reuses the scan's storage.
   }
   if (threadIdx.x == 0) packed.write_header(total);
 }
 
-__global__ __launch_bounds__(kThreads) void rank_kernel(const job::Rank job, int64_t n) {
+__global__ __launch_bounds__(kThreads) void count_before_kernel(const job::CountBefore job,
+                                                                int64_t n) {
   const int64_t j = grid_thread();
   if (j >= n) return;
   const int64_t position = job.positions.data ? job.positions.row(j)
                            : job.mask.test(j) ? j
                                               : kNoRow;
-  job.ranks[j] = position == kNoRow ? kNoRow : job.mask.count_before(position);
+  job.output[j] = position == kNoRow ? kNoRow : job.mask.count_before(position);
 }
 
 __global__ void assert_count_kernel(const job::AssertCount job) {
@@ -206,9 +207,9 @@ void run(const job::Pack& job, const Queue& queue) {
 }
 
 template <>
-void run(const job::Rank& job, const Queue& queue) {
+void run(const job::CountBefore& job, const Queue& queue) {
   const int64_t n = job.positions.data ? job.positions.count : job.mask.numel;
-  launch(queue, rank_kernel, ceil_div(n, kThreads), job, n);
+  launch(queue, count_before_kernel, ceil_div(n, kThreads), job, n);
 }
 
 template <>

@@ -6,18 +6,22 @@ namespace {
 struct FlatPosition {
   int64_t* positions;
 
-  __device__ Outputs<int64_t> output(int64_t, int64_t rank) const { return {positions + rank, 1}; }
+  __device__ Outputs<int64_t> output(int64_t, int64_t prefix_count) const {
+    return {positions + prefix_count, 1};
+  }
   __device__ auto from(int64_t, int64_t first) const {
     return [first](int offset) { return first + offset; };
   }
 };
 
-// Each dim is a row of the grid, so a warp writes to one column and can align itself to it.
+// Each dim gets its own warps, so that a warp writes to one column of the result and can align its
+// stores.
 template <class Position>
 struct Coordinates {
   int64_t* coordinates;
   int64_t row_stride, dim_stride;
-  Divider volumes[job::Positions::kMaxDims + 1];  // Of the dims from each one on.
+  // volumes[d] is the product of the sizes from dim d on.
+  Divider volumes[job::Positions::kMaxDims + 1];
 
   explicit Coordinates(const job::Positions& job)
       : coordinates(job.output), row_stride(job.row_stride), dim_stride(job.dim_stride) {
@@ -27,8 +31,8 @@ struct Coordinates {
     }
   }
 
-  __device__ Outputs<int64_t> output(int64_t d, int64_t rank) const {
-    return {coordinates + d * dim_stride + rank * row_stride, static_cast<int>(row_stride)};
+  __device__ Outputs<int64_t> output(int64_t d, int64_t prefix_count) const {
+    return {coordinates + d * dim_stride + prefix_count * row_stride, static_cast<int>(row_stride)};
   }
   __device__ auto from(int64_t d, int64_t first) const {
     return [first, outer = volumes[d], inner = volumes[d + 1]](int offset) {

@@ -5,32 +5,33 @@
 
 namespace torchmask::cuda {
 
-// A visitor has two members. `output(o, rank)` says where row o's outputs go, from that rank on.
-// `from(o, first)` gives a function from a true's offset after position `first` to its output.
+// A visitor has two members. `output(o, k)` gives the address and stride of row o's outputs from
+// the k-th on. `from(o, first)` returns a function that maps a true element's offset from position
+// `first` to its output value.
 template <class T>
 struct Outputs {
   T* data;
   int step;
 };
 
-// The bits of kTiles tiles, ranked. A lane holds one word of each tile, and not adjacent words, so
-// that a burst of trues is spread over many lanes. A WarpBits for each tile would do, with twice
-// the scans, and a sparse visit would take up to 4% longer.
+// The bits of kTiles tiles, with their prefix counts. A lane holds one word of each tile, and not
+// adjacent words, so that a cluster of true elements is spread over many lanes. A WarpBits for each
+// tile would take twice the scans, and up to 4% longer on a sparse mask.
 template <int kTiles>
 struct TileWords {
   uint32_t words[kTiles];
-  int before[kTiles];  // Trues of these tiles before each word.
-  int count = 0;       // Trues in these tiles.
-  int64_t rank;        // Trues before these tiles.
+  int before[kTiles];    // True elements of these tiles before each word.
+  int count = 0;         // True elements in these tiles.
+  int64_t prefix_count;  // True elements before these tiles.
 
   __device__ TileWords(const PackedMask& mask, int64_t tile) {
     const uint32_t* own = reinterpret_cast<const uint32_t*>(mask.words()) + tile * kWarp + lane();
     const int tiles = overlap(tile, kTiles, mask.tiles());
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) words[t] = t == 0 || t < tiles ? own[t * kWarp] : 0;
-    rank = mask.count_before_tile(tile);
+    prefix_count = mask.count_before_tile(tile);
 
-    // A tile's counts fit 16 bits, so one scan ranks two tiles.
+    // A tile's counts fit 16 bits, so one scan serves two tiles.
 #pragma unroll
     for (int t = 0; t < kTiles; t += 2) {
       const int pair = __popc(words[t]) | (t + 1 < kTiles ? __popc(words[t + 1]) << 16 : 0);
@@ -44,8 +45,8 @@ struct TileWords {
   }
 };
 
-// A warp lists the places of the trues in kTiles tiles, then visits them in order of rank. So every
-// lane has work however sparse the mask is, and outputs are written in whole lines.
+// A warp lists the offsets of the true elements of kTiles tiles in shared memory, then visits the
+// list in order. So every lane has work however sparse the mask is, and the stores coalesce.
 template <class Visitor, int kTiles>
 __global__ __launch_bounds__(kThreads) void visit_kernel(const __grid_constant__ Visitor visitor,
                                                          const PackedMask mask, const WarpGrid grid,
@@ -59,7 +60,7 @@ __global__ __launch_bounds__(kThreads) void visit_kernel(const __grid_constant__
   // Backwards, since the bits that were packed last are still in L2.
   const int64_t tile = (grid.per_row.value() - 1 - span) * kTiles;
   TileWords<kTiles> trues(mask, tile);
-  const int count = overlap(trues.rank, trues.count, size);
+  const int count = overlap(trues.prefix_count, trues.count, size);
 
   uint16_t* list = lists[warp()];
   const auto value_at = visitor.from(o, tile * kTile);
@@ -75,11 +76,11 @@ __global__ __launch_bounds__(kThreads) void visit_kernel(const __grid_constant__
     }
     __syncwarp();  // Lanes visit trues that others listed.
 
-    const auto out = visitor.output(o, trues.rank + done);
+    const auto out = visitor.output(o, trues.prefix_count + done);
     const auto exists = [&](int k) { return static_cast<unsigned>(k) < listed; };
-    const int lead = reinterpret_cast<uintptr_t>(out.data) / sizeof(*out.data) % kWarp;
+    const int misalignment = reinterpret_cast<uintptr_t>(out.data) / sizeof(*out.data) % kWarp;
 #pragma unroll 1
-    for (int k = lane() - (kTiles == 1 ? lead : 0); k < listed; k += kBatch * kWarp) {
+    for (int k = lane() - (kTiles == 1 ? misalignment : 0); k < listed; k += kBatch * kWarp) {
       decltype(value_at(0)) values[kBatch];
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {

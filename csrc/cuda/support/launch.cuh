@@ -41,7 +41,8 @@ __device__ inline int warp() { return threadIdx.x / kWarp; }
 __device__ inline int64_t grid_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 __device__ inline int64_t grid_warp() { return static_cast<uint64_t>(grid_thread()) / kWarp; }
 
-// The first element of a thread's u-th vector, when each has kVectors of N. A warp's are adjacent.
+// The first element of a thread's u-th vector, when each thread has kVectors vectors of N elements.
+// For each u, a warp's vectors are adjacent, so its accesses coalesce.
 template <int kVectors, int N>
 __device__ int64_t vector_start(int u) {
   return ((grid_warp() * kVectors + u) * kWarp + lane()) * N;

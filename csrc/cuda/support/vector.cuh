@@ -11,8 +11,8 @@ namespace torchmask::cuda {
 template <class T>
 constexpr int kPerVector = 16 / sizeof(T);
 
-// Held as whole words. As an array of narrow elements it would be unpacked right after its load,
-// and the thread would wait for each load before it issued the next.
+// N elements, held as 32-bit words. An array of narrow elements would be unpacked right after its
+// load, so the thread would wait for each load before it issued the next.
 template <class T, int N = kPerVector<T>>
 struct Vec {
   static constexpr int kBytes = N * sizeof(T);
@@ -94,11 +94,11 @@ struct Vec {
   __device__ void set_pair(int w, uint64_t value) { words[w] = value, words[w + 1] = value >> 32; }
 };
 
-// Stands for the count of valid elements where a vector is known to be whole and aligned, in a flat
-// operand. Kernels that are short of instructions have a path for that, with no checks.
+// Passed in place of the count of valid elements when a vector is known to be complete, aligned and
+// contiguous. It selects overloads with no checks, for kernels that are bound by instructions.
 struct Whole {};
 
-// A View whose layout is a Layout or, at no cost, Flat.
+// A typed View. Map is Layout for any strides, or Flat for contiguous memory.
 template <class T, class Map = Flat>
 struct Operand {
   T* data;
@@ -193,7 +193,7 @@ bool all_flat(const Views&... views) {
   return (views.layout.is_flat() && ...);
 }
 
-// A bit for each element that has a significant bit set.
+// One bit for each element: whether it is nonzero, going by the `significant` bits.
 template <class T, int N>
 __device__ uint32_t truth_bits(const Vec<T, N>& vec, uint64_t significant) {
   uint32_t bits = 0;

@@ -1,4 +1,4 @@
-// A warp's share of a packed mask.
+// How a warp reads bits, from a packed mask or from the random stream, and counts them.
 #pragma once
 
 #include "vector.cuh"
@@ -22,8 +22,9 @@ __device__ inline int warp_inclusive_sum(int value) {
   return value;
 }
 
-// A bit for each element of the vectors that vector_start gives. Each lane reads a string of
-// adjacent bits, so it finds its place in the layout only once, and then the lanes exchange them.
+// One flag for each element of the vectors that vector_start assigns. Each lane reads one word of
+// consecutive bits, so it evaluates the layout only once. The lanes then exchange the bits by
+// shuffles.
 template <int kVectors, int N>
 class VectorFlags {
  public:
@@ -31,16 +32,16 @@ class VectorFlags {
   __device__ VectorFlags(const Layout& layout, int64_t numel, const Source& source) {
     static_assert(kVectors * N <= 32 && kWarp % kVectors == 0);
     const int64_t i = grid_thread() * (kVectors * N);
-    string_ = read_bits(layout, i, overlap(i, kVectors * N, numel), source);
+    word_ = read_bits(layout, i, overlap(i, kVectors * N, numel), source);
   }
 
-  // Those of the u-th vector, and anything above them. The whole warp must call this.
+  // The flags of the u-th vector. Higher bits are arbitrary. The whole warp must call this.
   __device__ uint32_t operator[](int u) const {
-    return from_lane(string_, (u * kWarp + lane()) / kVectors) >> lane() % kVectors * N;
+    return from_lane(word_, (u * kWarp + lane()) / kVectors) >> lane() % kVectors * N;
   }
 
  private:
-  uint32_t string_;
+  uint32_t word_;
 };
 
 // The elements of type T that a warp moves at once: a tile, or an even part of one.
@@ -60,37 +61,38 @@ struct WarpGrid {
   __device__ auto place() const { return per_row.divide(grid_warp()); }
 };
 
-// The trues of one ranked vector.
+// The mask bits of one vector.
 struct VectorBits {
   uint32_t bits;
-  int rank;  // Of its first true, from the start of the slice.
+  int prefix_count;  // True elements of the slice before this vector.
 };
 
-// The bits of a tile, 32 in each lane, ranked over the slice of kSpan elements from `first`.
-// Loading and ranking are apart so that a warp can have several masks' loads in flight.
+// A tile of a packed mask, 32 bits to a lane, with prefix counts over the slice of kSpan elements
+// from `first`. `load` and `scan` are separate so that a warp can have several masks' loads in
+// flight.
 template <int kSpan>
 struct WarpBits {
   uint32_t word;
-  int before;    // Trues of the slice in the lanes below.
-  int count;     // Trues in the slice.
-  int64_t rank;  // Trues before the slice.
+  int before;            // True elements of the slice in the lanes below.
+  int count;             // True elements in the slice.
+  int64_t prefix_count;  // True elements before the slice.
 
   __device__ void load(const PackedMask& mask, int64_t first) {
     const int64_t tile = static_cast<uint64_t>(first) / kTile;
     word = reinterpret_cast<const uint32_t*>(mask.words())[tile * kWarp + lane()];
-    rank = mask.count_before_tile(tile);
+    prefix_count = mask.count_before_tile(tile);
   }
 
-  // Trues of rank `limit` and over become false.
-  __device__ void rank_up_to(int64_t first, int64_t limit) {
+  // Computes the prefix counts. Only the mask's first `limit` true elements stay true.
+  __device__ void scan(int64_t first, int64_t limit) {
     const int through = warp_inclusive_sum(__popc(word));
     before = through - __popc(word);
     const int skipped = kSpan == kTile ? 0 : from_lane(before, owner(first, 0));
     count = from_lane(through, owner(first, kSpan - 1)) - skipped;
     before -= skipped;
-    rank += skipped;
-    if (rank + count > limit) {
-      count = greater<int64_t>(0, limit - rank);
+    prefix_count += skipped;
+    if (prefix_count + count > limit) {
+      count = greater<int64_t>(0, limit - prefix_count);
       while (word && before + __popc(word) > count) word ^= 0x80000000u >> __clz(word);
     }
   }

@@ -14,7 +14,7 @@ namespace {
 void run_dropout(const Tensor& input, const Tensor& bias, const Tensor& residual,
                  const Tensor& seed, const DropoutPlan& plan, const Tensor& output) {
   if (output.is_meta() || output.numel() == 0) return;
-  // Elements are independent, so the walk follows the output's memory.
+  // Elements are independent, so iterate in the output's memory order.
   const at::DimVector order = memory_order(output);
   job::Dropout job{
       output.numel(),

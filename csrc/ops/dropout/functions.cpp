@@ -43,7 +43,7 @@ DropoutPlan plan_for(const Tensor& input, double p, at::IntArrayRef shared_dims,
   const char* op = alpha ? "alpha_dropout" : "dropout";
   check_real(op, "input", input);
   auto plan =
-      DropoutPlan::plain(p, stream_strides(op, whole.value_or(input.sym_sizes()), shared_dims));
+      DropoutPlan::standard(p, stream_strides(op, whole.value_or(input.sym_sizes()), shared_dims));
   for (size_t d = 0; origin && d < origin->size(); ++d)
     plan.first += origin->at(d) * plan.stream_strides[d];
   if (alpha) make_alpha(plan);
@@ -106,8 +106,8 @@ Tensor dropout_add(const Tensor& input, const Tensor& residual, const OptionalTe
   // Only a 0-dim input can be wider than the result.
   return apply_dropout(input.dim() == 0 ? ready(input) : expand_to(input, shape),
                        bias ? ready(*bias) : Tensor(), ready(residual),
-                       seed_for(input, seed, generator), DropoutPlan::plain(p, std::move(strides)),
-                       dtype);
+                       seed_for(input, seed, generator),
+                       DropoutPlan::standard(p, std::move(strides)), dtype);
 }
 
 }  // namespace

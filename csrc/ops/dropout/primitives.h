@@ -14,7 +14,7 @@ struct DropoutPlan {
   SymInt first;
 
   // Shifts of -0.0 change nothing, not even the sign of a zero.
-  static DropoutPlan plain(double p, ShapeVector stream_strides, SymInt first = 0) {
+  static DropoutPlan standard(double p, ShapeVector stream_strides, SymInt first = 0) {
     return {p, p < 1 ? 1 / (1 - p) : 0, -0.0, -0.0, std::move(stream_strides), std::move(first)};
   }
 };
@@ -29,7 +29,7 @@ void apply_dropout_in_place(const Tensor& target, const Tensor& seed, const Drop
 
 SeededRule rule_of(const Tensor& seed, double p);
 
-// Whether kernels take these two types together.
+// Whether one kernel can read one of these types and write the other.
 bool is_kernel_pair(ScalarType a, ScalarType b);
 
 // `seed` is on the result's device.

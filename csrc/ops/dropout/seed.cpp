@@ -19,7 +19,7 @@ Tensor seed_for(const Tensor& input, const OptionalTensor& given,
     seed = *given;
   } else {
     const bool foreign = generator && generator->device().type() != input.device().type();
-    if (input.is_cuda() && is_plain(input)) {
+    if (input.is_cuda() && has_real_data(input)) {
       const Backend backend(input.device());
       const bool capturing = backend.gpu()->is_capturing();
       TORCH_CHECK(!(capturing && foreign),

@@ -35,10 +35,10 @@ void run_indexed(const Tensor& index, int64_t length, IndexMode mode, bool check
       is_heavy(*backend.gpu(), output_bytes, index.numel())) {
     const Tensor rows = allocate(index.sym_sizes(), index.options().dtype(at::kLong));
     run(job::Resolve{checked.indices, rows.data_ptr<int64_t>()});
-    bad = checked.wait_for_fault([&] { run(make_job(resolved_indices(rows, length))); });
+    bad = checked.find_bad_index([&] { run(make_job(resolved_indices(rows, length))); });
   } else {
     run(make_job(checked.indices));
-    bad = checked.wait_for_fault();
+    bad = checked.find_bad_index();
   }
   TORCH_CHECK_INDEX(!bad, op, ": index ", *bad, " is out of range for an axis of length ", length);
 }

@@ -34,7 +34,7 @@ CheckedIndices::CheckedIndices(const Backend& backend, const Tensor& index, int6
   }
 }
 
-std::optional<std::string> CheckedIndices::wait_for_fault(
+std::optional<std::string> CheckedIndices::find_bad_index(
     c10::function_ref<void()> meanwhile) const {
   if (!indices.fault || !backend_.read_counts(&indices.fault->raised, 0, 1, meanwhile)[0])
     return {};

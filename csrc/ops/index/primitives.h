@@ -37,20 +37,21 @@ extern const Operator<Tensor(const Tensor& weight, const Tensor& index, int64_t 
 Tensor prepare_index(const char* op, const char* name, const Tensor& index, const Tensor& data,
                      bool may_float);
 
-// Rows, or kNoRow, along an axis of the given length.
+// Indices that have been resolved already: each is a row of an axis of this length, or kNoRow.
 inline Indices resolved_indices(const Tensor& rows, int64_t length) {
   return {rows.const_data_ptr(), IndexType::kInt64, rows.numel(),
           IndexMode::kFill,      Divider(length),   nullptr};
 }
 
-// A job's indices, with the memory that they and their fault live in.
+// A job's Indices, with the memory that holds them and receives a bad one.
 class CheckedIndices {
  public:
   CheckedIndices(const Backend& backend, const Tensor& index, int64_t length, IndexMode mode,
                  bool check);
 
-  // After the job has been run: an index that was out of range, if faults are to be raised.
-  std::optional<std::string> wait_for_fault(c10::function_ref<void()> meanwhile = [] {}) const;
+  // Call after the job has been enqueued. If bad indices are to be raised, this syncs and returns
+  // one, if any.
+  std::optional<std::string> find_bad_index(c10::function_ref<void()> meanwhile = [] {}) const;
 
   Indices indices;
 

@@ -53,7 +53,7 @@ void run_fused(const Gpu& gpu, Factors matrices, int result, const Tensor& bias,
                 view_of(y).data,
                 view_of(ready_bias).data,
                 rule_of(seed, p),
-                static_cast<float>(DropoutPlan::plain(p, {}).scale)};
+                static_cast<float>(DropoutPlan::standard(p, {}).scale)};
   gpu.run(job::AnyGpuJob(&job));
   if (!matrices[result].is_same(output)) output.copy_(matrices[result]);
 }
@@ -74,7 +74,7 @@ void run_in_blocks(const Factors& matrices, int result, const Tensor& bias, cons
   Tensor weight_sum;
   for (int64_t t = 0; t < tokens; t += block) {
     const Tensor xs = x.slice(0, t, t + block), ys = y.slice(0, t, t + block);
-    const DropoutPlan plan = DropoutPlan::plain(p, {features, 1}, t * features);
+    const DropoutPlan plan = DropoutPlan::standard(p, {features, 1}, t * features);
     if (result == Job::kX) {
       xs.copy_(apply_dropout(at::mm(ready(ys), weight), {}, {}, seed, plan, work));
       continue;

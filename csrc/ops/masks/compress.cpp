@@ -11,8 +11,8 @@ const decltype(compress) compress("_compress");
 
 namespace {
 
-// A GPU can list the rows while the host waits for their count. The list must then have room for
-// them all, so the input's own memory has to dwarf it.
+// Whether to compute the selected rows' indices while the host waits for their count. The list then
+// needs room for every row, which is acceptable only if the input is far larger.
 bool lists_rows_early(const Tensor& input, const Axis& axis) {
   if (!input.is_cuda()) return false;
   const int64_t width = Backend(input.device()).gpu()->tuning().early_list_width;
@@ -94,7 +94,8 @@ Tensor compress_autograd(const Tensor& input, const Tensor& packed, int64_t dim,
                          OptionalSize size, const std::optional<Scalar>& fill) {
   const auto forward = [&] {
     Tensor result = compress(input, packed, dim, dims, size, fill);
-    if (!size) size = result.size(dim);  // The tangent need not be plain, nor wait again.
+    // Spares the tangent a host sync, which it may not support.
+    if (!size) size = result.size(dim);
     return result;
   };
   const ShapeVector mask_shape(input.sym_sizes().slice(dim, dims));

@@ -1,4 +1,4 @@
-// Whether a merge's values match its masks, which only the masks' device knows.
+// Checks a merge's values against the counts of its masks, which are on the device.
 #include <c10/util/accumulate.h>
 
 #include "primitives.h"

@@ -49,7 +49,8 @@ void run_merge(const Backend& backend, TensorList given, const Tensor& packed, c
       backend.run(&job);
     } else {
       const Tensor rows = allocate(SymInt(axis.length), packed.options());
-      const job::Rank rank{packed_view(packed, axis.length, first), {}, rows.data_ptr<int64_t>()};
+      const job::CountBefore count_before{
+          packed_view(packed, axis.length, first), {}, rows.data_ptr<int64_t>()};
       const job::Gather gather{wide.element_size(),
                                axis.outer,
                                wide.inner(),
@@ -57,7 +58,7 @@ void run_merge(const Backend& backend, TensorList given, const Tensor& packed, c
                                wide(view_of(values[first])),
                                background,
                                output.data_ptr()};
-      backend.run(&rank);
+      backend.run(&count_before);
       backend.run(&gather);
     }
     background.view = wide(view_of(output));

@@ -5,7 +5,7 @@
 namespace torchmask {
 
 const decltype(pack) pack("_pack");
-const decltype(claim) claim("_claim");
+const decltype(pack_exclusive) pack_exclusive("_pack_exclusive");
 const decltype(count_before) count_before("_count_before");
 
 namespace {
@@ -51,7 +51,7 @@ Tensor pack_kernel(const Tensor& mask, OptionalShape packed_shape, Shape shape) 
   return packed;
 }
 
-Tensor claim_kernel(TensorList masks, Shape shape) {
+Tensor pack_exclusive_kernel(TensorList masks, Shape shape) {
   Tensor packed = allocate_packed(masks.size(), shape, masks[0]);
   if (packed.is_meta()) return packed;
   std::vector<MaskView> views;
@@ -66,18 +66,18 @@ Tensor claim_kernel(TensorList masks, Shape shape) {
 }
 
 Tensor count_before_kernel(const Tensor& packed, SymInt numel, const Tensor& positions) {
-  Tensor ranks = allocate(positions.sym_sizes(), packed.options());
-  if (ranks.is_meta() || ranks.numel() == 0) return ranks;
-  const Backend backend(ranks.device());
+  Tensor prefix_counts = allocate(positions.sym_sizes(), packed.options());
+  if (prefix_counts.is_meta() || prefix_counts.numel() == 0) return prefix_counts;
+  const Backend backend(prefix_counts.device());
   const CheckedIndices checked(backend, positions, numel.expect_int() + 1,
                                IndexMode::kRaiseIfNegative, /*check=*/false);
-  const job::Rank job{packed_view(packed, numel.expect_int()), checked.indices,
-                      ranks.data_ptr<int64_t>()};
+  const job::CountBefore job{packed_view(packed, numel.expect_int()), checked.indices,
+                             prefix_counts.data_ptr<int64_t>()};
   backend.run(&job);
-  const auto bad = checked.wait_for_fault();
+  const auto bad = checked.find_bad_index();
   TORCH_CHECK_INDEX(!bad, "count_before: positions must lie in [0, ", numel, "], but one is ",
                     *bad);
-  return ranks;
+  return prefix_counts;
 }
 
 }  // namespace
@@ -110,7 +110,8 @@ int64_t wait_for_count(const Tensor& packed, c10::function_ref<void()> meanwhile
 TORCH_LIBRARY_FRAGMENT(torchmask, library) {
   define_primitive(library, "_pack(Tensor mask, SymInt[]? packed_shape, SymInt[] shape) -> Tensor",
                    pack_kernel);
-  define_primitive(library, "_claim(Tensor[] masks, SymInt[] shape) -> Tensor", claim_kernel);
+  define_primitive(library, "_pack_exclusive(Tensor[] masks, SymInt[] shape) -> Tensor",
+                   pack_exclusive_kernel);
   define_primitive(library,
                    "_count_before(Tensor packed, SymInt numel, Tensor positions) -> Tensor",
                    count_before_kernel);

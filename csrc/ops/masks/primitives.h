@@ -12,15 +12,16 @@ namespace torchmask {
 // Packs `mask`, broadcast to `shape`. With a `packed_shape`, it is itself packed.
 extern const Operator<Tensor(const Tensor& mask, OptionalShape packed_shape, Shape shape)> pack;
 
-// Packs the positions that each mask is first to hold, one buffer after another. Each mask is of
+// Packs mask k, minus the masks before it, into the k-th of consecutive buffers. Each mask is of
 // bytes, or packed.
-extern const Operator<Tensor(TensorList masks, Shape shape)> claim;
+extern const Operator<Tensor(TensorList masks, Shape shape)> pack_exclusive;
 
 extern const Operator<Tensor(const Tensor& packed, SymInt numel, const Tensor& positions)>
     count_before;
 
 // Here and in `compress`, slots past the mask's count stay unwritten unless there is a `fill`.
-// Without a `size`, the kernel waits for the count, so its tensors must be plain.
+// Without a `size`, the kernel reads the count with a host sync, so its tensors must not be fake,
+// subclassed or under a transform.
 extern const Operator<Tensor(const Tensor& packed, Shape shape, OptionalSize size,
                              std::optional<int64_t> fill, bool row_major)>
     positions;
@@ -30,7 +31,9 @@ extern const Operator<Tensor(const Tensor& input, const Tensor& packed, int64_t 
                              OptionalSize size, const std::optional<Scalar>& fill)>
     compress;
 
-// How many slices of values a mask must be given.
+// What a merge requires of the number of slices in each of its values, compared with its mask's
+// count: nothing; at least as many, checked already; at least as many; exactly as many; and that
+// too with every position covered.
 enum CountRule : int64_t { kAnyCount, kKnownEnough, kEnough, kExact, kExactAndCovering };
 
 // The adjoint of `compress`, for any number of disjoint masks. `base` has the result's shape.
@@ -50,7 +53,7 @@ void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& pa
 void fill_in_place(const Tensor& target, const Tensor& mask, Shape mask_shape, const Scalar& number,
                    const Tensor& value);
 
-// `packed` must be plain.
+// Reads the count with a host sync. `packed` must not be fake, subclassed or under a transform.
 int64_t wait_for_count(const Tensor& packed, c10::function_ref<void()> meanwhile = [] {});
 
 // Shared by the kernels.
@@ -62,12 +65,14 @@ PackedMask packed_view(const Tensor& packed, int64_t numel, int64_t k = 0);
 MaskView mask_view(const Tensor& mask, OptionalShape packed_shape, at::IntArrayRef shape,
                    at::IntArrayRef order = {});
 
-// Whether to move single elements, a tile at a time. Otherwise whole rows are gathered.
+// Whether to run the tile kernels, which move single elements. Otherwise the mask becomes a list of
+// rows for a gather.
 inline bool moves_by_tile(const Axis& axis, int64_t inner) {
   return inner == 1 && (axis.outer == 1 || axis.length >= PackedMask::kTile);
 }
 
-// Calls `meanwhile` before it knows the answer.
+// Raises, or enqueues a device assertion, if the values break `rule`. It calls `meanwhile` before
+// any host sync.
 void enforce_counts(
     const Backend& backend, TensorList values, const Tensor& packed, int64_t dim,
     at::IntArrayRef mask_shape, CountRule rule, bool check,

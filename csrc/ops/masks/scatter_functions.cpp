@@ -25,8 +25,9 @@ Tensor fill_masked(const Tensor& input, const Tensor& mask_tensor, OptionalShape
   const FillValue value(op, "value", number, tensor, input);
   value.check_zero_dim(op, "value");
 
-  // Bytes that are read once, in order, are best left as they are. Bits are less to read again,
-  // and less for autograd to keep. A transform may hide that the input needs a gradient.
+  // A byte mask that is read once, in order, is fastest as it is. Any other is packed, which makes
+  // it cheaper to read again and to save for backward. A transform may hide that the input needs a
+  // gradient.
   mask.collapse();
   const bool read_once = surely_equal(product(mask.shape()), product(shape)) &&
                          is_surely_contiguous(mask_tensor) &&
@@ -42,7 +43,7 @@ Tensor fill_masked(const Tensor& input, const Tensor& mask_tensor, OptionalShape
   return in_place ? input.copy_(result) : result;
 }
 
-// `count` is a PackedMask's count where the host knows it.
+// `count` is a PackedMask's count, if the host knows it.
 Tensor scatter_masked(const Tensor& input, const Tensor& mask_tensor, OptionalShape packed_shape,
                       OptionalSize count, const Tensor& source, bool check, bool in_place) {
   const char* op = in_place ? "masked_scatter_" : "masked_scatter";
@@ -58,7 +59,7 @@ Tensor scatter_masked(const Tensor& input, const Tensor& mask_tensor, OptionalSh
   const SymInt inner = product(Shape(shape).slice(rows.size()));
   const SymInt given = source.sym_numel() / inner;
   const Tensor packed = mask.packed(rows);
-  const bool known = count && !is_empty && is_plain(source) && !count->is_symbolic();
+  const bool known = count && !is_empty && has_real_data(source) && !count->is_symbolic();
   if (known) {
     const SymInt repeats = product(rows) / product(mask.shape());
     check_enough((*count * repeats).expect_int(), given.expect_int(), inner.expect_int());
@@ -148,8 +149,8 @@ Tensor unmask(TensorList mask_tensors, const c10::List<bool>& are_packed, Shape 
                 first.sym_sizes(), " and values[", k, "] has ", own.sym_sizes());
   }
   return merge_over(op, "default", FillValue(op, "default", number.value_or(0), tensor, first),
-                    values, claim(masks, shape), dim, shape, number ? kExact : kExactAndCovering,
-                    check);
+                    values, pack_exclusive(masks, shape), dim, shape,
+                    number ? kExact : kExactAndCovering, check);
 }
 
 }  // namespace

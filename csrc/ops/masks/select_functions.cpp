@@ -25,12 +25,13 @@ Tensor count_before_positions(const Tensor& packed, SymInt numel, const Tensor& 
                       prepare_index("count_before", "positions", positions, packed, false));
 }
 
-// The `size` of a primitive that gives every true. `count`, here and below, is a PackedMask's count
-// where the host knows it. Else a tracer gets a symbol, and in eager mode the kernel does the
-// waiting, so that dispatch and autograd are over before the GPU falls idle.
+// The `size` argument that makes a primitive return every true element. Here and below, `count` is
+// a PackedMask's count if the host knows it. Otherwise a tracer gets a symbol. In eager mode the
+// size is left out and the primitive syncs, so that dispatch and autograd are over before the GPU
+// falls idle.
 OptionalSize size_of_all(const Tensor& input, const Tensor& packed, const OptionalSize& count) {
   if (count) return count;
-  if (is_plain(packed)) return is_plain(input) ? OptionalSize() : wait_for_count(packed);
+  if (has_real_data(packed)) return has_real_data(input) ? OptionalSize() : wait_for_count(packed);
   const SymInt symbol = packed.select(0, 0).item().toSymInt();
   TORCH_SYM_CHECK(symbol.sym_ge(0), "torchmask: a count is negative");
   return symbol;

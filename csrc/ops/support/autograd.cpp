@@ -101,7 +101,7 @@ bool is_transforming() {
   return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
 }
 
-bool is_plain(const Tensor& tensor) {
+bool has_real_data(const Tensor& tensor) {
   return !at::isTensorSubclassLike(tensor) && !is_transforming();
 }
 

@@ -52,7 +52,7 @@ Tensor differentiable(const char* name, TensorList inputs, TensorList saved, con
 // Whether vmap or another of torch.func's transforms is running.
 bool is_transforming();
 
-// Whether a tensor is real memory that nothing is tracing or transforming.
-bool is_plain(const Tensor& tensor);
+// Whether a tensor is not fake, not a subclass and not under a torch.func transform.
+bool has_real_data(const Tensor& tensor);
 
 }  // namespace torchmask

@@ -17,15 +17,15 @@ class Backend {
   // Null on the CPU.
   const Gpu* gpu() const { return gpu_; }
 
-  // Whether errors in values held by the device are to be waited for and raised. If not, they end
-  // in a device assertion.
+  // Whether a bad index or count is to be raised, at the price of a host sync on a GPU. If not, it
+  // ends in a device assertion.
   bool raises(bool check) const { return !gpu_ || (check && !gpu_->is_capturing()); }
 
-  // n int64s that both a job and the host can reach.
+  // n int64s of host memory that a kernel can write to: pinned memory, on a GPU.
   at::Tensor mailbox(int64_t n) const;
 
-  // Waits for n counts that lie `stride` apart on the device. The jobs of `meanwhile` keep a GPU
-  // busy while the counts travel.
+  // Copies n counts that lie `stride` apart on the device to the host, with a host sync. The jobs
+  // that `meanwhile` enqueues keep the GPU busy until they arrive.
   c10::SmallVector<int64_t, 8> read_counts(
       const int64_t* counts, int64_t stride, int64_t n,
       c10::function_ref<void()> meanwhile = [] {}) const;

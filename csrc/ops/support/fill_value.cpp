@@ -40,7 +40,7 @@ FillValue::FillValue(const char* op, const char* name, const Scalar& given,
   if (given_tensor) {
     const Tensor& value = *given_tensor;
     check_dense(op, name, value);
-    const bool readable = value.is_cpu() && value.dim() == 0 && is_plain(value);
+    const bool readable = value.is_cpu() && value.dim() == 0 && has_real_data(value);
     if (readable) number = value.item();
     if (!readable || requires_grad(value) || has_tangent(value)) {
       TORCH_CHECK(data.is_complex() || !value.is_complex(), op, ": ", name,

@@ -21,9 +21,9 @@ class Gpu {
   virtual Tuning tuning() const = 0;
   virtual void run(job::AnyJob job) const = 0;
   virtual void run(job::AnyGpuJob job) const = 0;
-  // Calls `post`, which enqueues work that writes a count over each of the n negative numbers in
-  // `mailbox`. Returns or throws only once the GPU is done with that, but maybe not with the
-  // stream.
+  // Calls `post`, which enqueues a kernel that overwrites each of the n negative numbers in
+  // `mailbox` with a count. Returns or throws only once that kernel is done. Later work on the
+  // stream may still be running.
   virtual void await_counts(const int64_t* mailbox, int64_t n,
                             c10::function_ref<void()> post) const = 0;
   virtual bool is_capturing() const = 0;

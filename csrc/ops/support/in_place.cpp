@@ -10,14 +10,15 @@
 namespace torchmask {
 namespace {
 
-// With the dims that vmap hides.
+// The tensor under vmap's wrappers, with its batch dims.
 const Tensor& unwrapped(const Tensor& tensor) {
   const auto* batched = at::functorch::maybeGetBatchedImpl(tensor);
   return batched ? unwrapped(batched->value()) : tensor;
 }
 
-// Whether some dim's stride fails to clear the dims inside it. torch's own test sees only a stride
-// of 0, but in unfold's windows too, one element's old value would overwrite another's new one.
+// Whether two elements may share an address: some dim's stride is within the span of the dims
+// inside it. torch's own test sees only a stride of 0, and misses the overlapping windows of
+// unfold.
 bool may_overlap(const Tensor& wrapped) {
   const Tensor& tensor = unwrapped(wrapped);
   if (is_surely_contiguous(tensor)) return false;
@@ -37,8 +38,8 @@ bool may_overlap(const Tensor& wrapped) {
 
 // Whether a kernel can use the tensor's memory as it is, without passing through the dispatcher.
 bool holds_its_values(const Tensor& tensor) {
-  return is_plain(tensor) && !tensor.is_conj() && !tensor.is_neg() && !tensor._is_zerotensor() &&
-         !has_tangent(tensor);
+  return has_real_data(tensor) && !tensor.is_conj() && !tensor.is_neg() &&
+         !tensor._is_zerotensor() && !has_tangent(tensor);
 }
 
 }  // namespace

@@ -3,8 +3,8 @@
 // A function is what Python calls. It checks its arguments and arranges them for primitives, in
 // terms that torch can trace, so it needs no derivative, fake or batching rule of its own.
 //
-// A primitive, named with an underscore, has one kernel for the CPU, CUDA and meta devices. That
-// allocates the result and, unless the tensors are meta, hands jobs to a back end.
+// A primitive, whose name starts with an underscore, has one implementation for the CPU, CUDA and
+// meta devices. It allocates the result and, unless the tensors are meta, hands jobs to a back end.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>

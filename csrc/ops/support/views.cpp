@@ -46,7 +46,7 @@ void Widening::allow_for(const View& view) {
   multiples_ |= reinterpret_cast<uintptr_t>(view.data) / element_size_;
   if (view.layout.strides[0] != 1) multiples_ = 1;
   multiples_ |= view.layout.sizes[0].value();
-  for (int d = 1; d < view.layout.rank; ++d) multiples_ |= view.layout.strides[d];
+  for (int d = 1; d < view.layout.ndim; ++d) multiples_ |= view.layout.strides[d];
 }
 
 int Widening::factor() const {
@@ -57,7 +57,7 @@ int Widening::factor() const {
 View Widening::operator()(View view) const {
   if (!view.data || factor() == 1) return view;
   view.layout.sizes[0] = Divider(view.layout.sizes[0].value() / factor());
-  for (int d = 1; d < view.layout.rank; ++d) view.layout.strides[d] /= factor();
+  for (int d = 1; d < view.layout.ndim; ++d) view.layout.strides[d] /= factor();
   return view;
 }
 

@@ -6,14 +6,14 @@
 
 namespace torchmask {
 
-// The walk visits dims in `order`, outermost first; an empty order is row-major.
+// Iteration visits the dims in `order`, outermost first. An empty order is row-major.
 Layout layout_of(at::IntArrayRef sizes, at::IntArrayRef strides, at::IntArrayRef order = {});
 View view_of(const Tensor& tensor, at::IntArrayRef order = {});
 at::DimVector memory_order(const Tensor& tensor);
 Real real_of(ScalarType dtype);
 
-// Joins adjacent elements of each row into wider ones, of up to 16 bytes, as far as every operand's
-// strides and alignment allow.
+// Vectorises a copy: treats adjacent elements of each row as one wider element, of up to 16 bytes,
+// as far as every operand's strides and alignment allow.
 class Widening {
  public:
   Widening(int element_size, int64_t inner) : element_size_(element_size), inner_(inner) {}
