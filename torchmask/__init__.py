@@ -13,10 +13,10 @@ from torchmask._ops.dropout import (
     dropout2d,
     dropout3d,
     dropout_add,
-    dropout_linear,
     dropout_mask,
     feature_alpha_dropout,
 )
+from torchmask._ops.lora import dropout_linear, lora_add, lora_linear
 from torchmask._ops.masks import (
     argwhere,
     compress,
@@ -55,6 +55,8 @@ __all__ = [
     "feature_alpha_dropout",
     "index_select",
     "load_ops",
+    "lora_add",
+    "lora_linear",
     "masked_copy",
     "masked_copy_",
     "masked_fill",

@@ -95,20 +95,31 @@ class KeepRule {
       keys_[round] = Philox::Key::of(seed, round);
   }
 
-  // The keep bits of the eight elements of one Philox counter. The top 16 bits nearly always
-  // decide. To spare comparisons, one addition subtracts `high + 1` from both halves of a word, and
-  // its two carries say which are kept. The lower carry can change the upper half by one, so a
-  // block in which any half is close to `high` takes the exact path.
+  TM_INLINE bool keeps_all() const { return high == 0 && low == 0; }
+
+  // The keep bits of the eight elements of one Philox counter.
   TM_INLINE uint32_t block_bits(uint64_t block) const {
     const Philox top(keys_, block);
-    uint32_t carries[4], close = overflowed_;
-    TM_UNROLL(4)
-    for (int w = 0; w < 4; ++w) {
-      const uint32_t word = top.word[w], sum = word + minus_above_high_;
-      carries[w] = (word & minus_above_high_) | ((word | minus_above_high_) & ~sum);
-      close |= sum ^ (word + minus_below_high_);  // A half changes sign between the two.
+    uint32_t flags[4];
+    return compare(top, flags) ? gather_top_bits(flags) : exact_bits(top, block);
+  }
+
+  // The same for several counters, as the top bit of each 16-bit half of four words. That is how
+  // eight 16-bit elements lie in registers.
+  template <int kBlocks>
+  TM_INLINE void block_flags(const uint64_t (&blocks)[kBlocks],
+                             uint32_t (&flags)[kBlocks][4]) const {
+    bool decided = true;
+    TM_UNROLL(kBlocks)
+    for (int b = 0; b < kBlocks; ++b) decided &= compare(Philox(keys_, blocks[b]), flags[b]);
+    if (decided) return;
+    TM_UNROLL(kBlocks)
+    for (int b = 0; b < kBlocks; ++b) {
+      const uint32_t bits = exact_bits(Philox(seed, blocks[b], 0), blocks[b]);
+      TM_UNROLL(4)
+      for (int w = 0; w < 4; ++w)
+        flags[b][w] = (bits >> 2 * w & 1) << 15 | bits >> (2 * w + 1) << 31;
     }
-    return close & 0x80008000 ? exact_bits(top, block) : gather_top_bits(carries);
   }
 
   // The keep bits of elements [index, index + n), for n in [1, 32]. Higher bits are arbitrary.
@@ -124,6 +135,21 @@ class KeepRule {
   }
 
  private:
+  // Sets the top bit of each half that exceeds `high`, which nearly always decides. To spare
+  // comparisons, one addition subtracts `high + 1` from both halves of a word, and its two carries
+  // are the answers. The lower carry can change the upper half by one, so this returns false, for
+  // the exact path to be taken, if any half is close to `high`.
+  TM_INLINE bool compare(const Philox& top, uint32_t (&carries)[4]) const {
+    uint32_t close = overflowed_;
+    TM_UNROLL(4)
+    for (int w = 0; w < 4; ++w) {
+      const uint32_t word = top.word[w], sum = word + minus_above_high_;
+      carries[w] = (word & minus_above_high_) | ((word | minus_above_high_) & ~sum);
+      close |= sum ^ (word + minus_below_high_);  // A half changes sign between the two.
+    }
+    return !(close & 0x80008000);
+  }
+
   TM_INLINE uint32_t exact_bits(const Philox& top, uint64_t block) const {
     const Philox bottom(seed, block, 1);
     uint32_t bits = 0;

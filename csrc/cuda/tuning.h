@@ -24,6 +24,13 @@ constexpr int kSumVectors = 8;
 constexpr int kVisitElements = 8;
 constexpr int kGatherElements = 8;
 constexpr int kStagedIndices = 4;
+constexpr int kPartialSums = 32;
+
+// Patches of 1 KiB in each warp's pipeline, in the one-pass product.
+constexpr int kProductPatches = 6;
+
+// With fewer features than this, most warps of the one-pass product would have no columns.
+constexpr int kOnePassFeatures = 128;
 
 // Rows of a thread's patch in channels_last dropout with odd extents, at most 32. Memory favours
 // short patches, but there each of a patch's columns costs one Philox call more.

@@ -6,7 +6,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor
 
-from torchmask._ops.dropout import dropout_linear
+from torchmask._ops.lora import dropout_linear
 from torchmask._ops.modules import Dropout
 
 

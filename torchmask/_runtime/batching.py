@@ -47,18 +47,20 @@ _RULES: dict[str, tuple[set[str], Callable[[_Arguments, int], None]]] = {
     "_count_before": ({"positions"}, _no_change),
     "_keep_mask": (set(), _no_change),
     "_dropout_product": (set(), _no_change),
+    "_lora": (set(), _no_change),
+    "_lora_backward": (set(), _no_change),
     "_pack": (set(), _no_change),
     "_pack_exclusive": (set(), _no_change),
     "_positions": (set(), _no_change),
 }
 
 
-def _make_rule(name: str) -> Callable[..., tuple[Tensor, int]]:
+def _make_rule(name: str) -> Callable[..., tuple[Any, int]]:
     operator = getattr(torch.ops.torchmask, name).default
     names = [parameter.name for parameter in operator._schema.arguments]
     data, adjust = _RULES[name]
 
-    def rule(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
+    def rule(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, int]:
         def batch_first(arg: Any, dim: int | None) -> Any:
             if dim is not None:
                 return arg.movedim(dim, 0)
@@ -77,7 +79,7 @@ def _make_rule(name: str) -> Callable[..., tuple[Tensor, int]]:
         batched = {n for n in names if any(d is not None for d in pytree.tree_leaves(dims[n]))}
         if not batched <= data:
             results = [operator(*sample(i)) for i in range(max(1, info.batch_size))]
-            return torch.stack(results)[: info.batch_size], 0
+            return pytree.tree_map(lambda *each: torch.stack(each)[: info.batch_size], *results), 0
         arguments = dict(zip(names, args, strict=True))
         for n in data:
             arguments[n] = pytree.tree_map(batch_first, arguments[n], dims[n])

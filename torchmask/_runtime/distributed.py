@@ -1,15 +1,17 @@
 """The operators on DTensors.
 
-Dropout works on each shard where it lies, at the shard's place in the random stream. The other
-operators work on replicas.
+Dropout works on each shard where it lies, at the shard's place in the random stream, and the ops
+that fuse it with others are taken apart. The rest work on replicas.
 """
 
 import hashlib
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Generator, Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -29,12 +31,8 @@ def call(name: str, *args: Any) -> Tensor:
         if not isinstance(target, DTensor):
             raise RuntimeError(f"{name}: input must be a DTensor when another argument is one")
         return target.copy_(call(name[:-1], *args))
-    if name == "dropout":
-        return _dropout(*args)
-    if name == "dropout_add":
-        return _dropout_add(*args)
-    if name == "dropout_linear":
-        return _dropout_linear(*args)
+    if name in _ON_SHARDS:
+        return _ON_SHARDS[name](*args)
     return _on_replicas(name, args)
 
 
@@ -113,8 +111,27 @@ def _dropout_linear(
     seed: Tensor | None,
     generator: Generator | None,
 ) -> Tensor:
-    dropped = _dropout(input.to(weight.dtype), p, (), False, seed, generator)
-    return torch.nn.functional.linear(dropped, weight, bias)
+    input = input.to(weight.dtype)
+    return F.linear(_dropout(input, p, (), False, seed, generator) if p else input, weight, bias)
+
+
+def _lora_add(
+    base: Tensor, input: Tensor, a: Tensor, b: Tensor, scaling: float, *options: Any
+) -> Tensor:
+    return (base + F.linear(_dropout_linear(input, a, None, *options), b) * scaling).to(base.dtype)
+
+
+def _lora_linear(input: Tensor, weight: Tensor, bias: Tensor | None, *adapter: Any) -> Tensor:
+    return _lora_add(F.linear(input, weight, bias), input, *adapter)
+
+
+_ON_SHARDS: dict[str, Callable[..., Tensor]] = {
+    "dropout": _dropout,
+    "dropout_add": _dropout_add,
+    "dropout_linear": _dropout_linear,
+    "lora_add": _lora_add,
+    "lora_linear": _lora_linear,
+}
 
 
 @torch.compiler.assume_constant_result

@@ -22,6 +22,8 @@ def check_against_schema(schema: torch.FunctionSchema, args: tuple[Any, ...]) ->
             check_tensor(function, parameter.name, arg)
         elif kind == "int" and not hasattr(arg, "__index__"):
             raise TypeError(f"{function}: {parameter.name} must be an int, not {arg!r}") from None
+        elif kind == "float" and not hasattr(arg, "__float__"):
+            raise TypeError(f"{function}: {parameter.name} must be a number, not {arg!r}") from None
         elif kind == "str" and not isinstance(arg, str):
             raise ValueError(
                 f"{function}: {parameter.name} must be a string, not {arg!r}"

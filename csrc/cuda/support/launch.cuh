@@ -28,11 +28,13 @@ inline int multiprocessors() {
   return count;
 }
 
-template <int kBlockThreads = kThreads, class... Parameters, class... Arguments>
+template <int kBlockThreads = kThreads, int kSharedBytes = 0, class... Parameters,
+          class... Arguments>
 void launch(const Queue& queue, void (*kernel)(Parameters...), int64_t blocks,
             const Arguments&... arguments) {
   if (blocks > INT32_MAX) throw std::runtime_error("torchmask: too many elements for one launch");
-  kernel<<<static_cast<unsigned>(blocks), kBlockThreads, 0, queue.stream>>>(arguments...);
+  kernel<<<static_cast<unsigned>(blocks), kBlockThreads, kSharedBytes, queue.stream>>>(
+      arguments...);
   check(cudaGetLastError());
 }
 

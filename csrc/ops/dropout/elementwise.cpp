@@ -65,10 +65,11 @@ Tensor with_derivatives(const Tensor& input, const Tensor& bias, const Tensor& r
       "Dropout", {input, bias, residual}, seed, forward,
       [&](const Tensors& t) { return apply_dropout(t[0], t[1], t[2], seed, plan, dtype); },
       [=](const Gradient& g) -> Tensors {
-        if (g.as_given.is_sparse() && !g.wanted[1] && !g.wanted[2]) {  // It stays so, as in torch.
-          const Tensor ones = at::ones({}, g.as_given.options().layout(at::kStrided))
-                                  .expand_symint(g.as_given.sym_sizes());
-          return {g.as_given.mul(apply_dropout(ones, {}, {}, g.saved[0], plan, dtype)), {}, {}};
+        if (const Tensor& grad = g.as_given[0];
+            grad.is_sparse() && !g.wanted[1] && !g.wanted[2]) {  // It stays so, as in torch.
+          const Tensor ones =
+              at::ones({}, grad.options().layout(at::kStrided)).expand_symint(grad.sym_sizes());
+          return {grad.mul(apply_dropout(ones, {}, {}, g.saved[0], plan, dtype)), {}, {}};
         }
         Tensor dropped;
         if (g.wanted[0] || g.wanted[1]) {
@@ -105,6 +106,7 @@ Tensor keep_mask_kernel(const Tensor& seed, double p, Shape shape, Shape stream_
 }  // namespace
 
 SeededRule rule_of(const Tensor& seed, double p) {
+  if (!seed.defined()) return {KeepRule(0, 0), nullptr};
   const int64_t* value = seed.const_data_ptr<int64_t>();
   return seed.is_cpu() ? SeededRule{KeepRule(*value, p), nullptr}
                        : SeededRule{KeepRule(0, p), value};

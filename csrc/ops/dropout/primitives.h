@@ -27,6 +27,7 @@ Tensor apply_dropout(const Tensor& input, const Tensor& bias, const Tensor& resi
 // For a target that can_write_directly.
 void apply_dropout_in_place(const Tensor& target, const Tensor& seed, const DropoutPlan& plan);
 
+// With an undefined seed, the rule keeps every element.
 SeededRule rule_of(const Tensor& seed, double p);
 
 // Whether one kernel can read one of these types and write the other.

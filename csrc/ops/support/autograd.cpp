@@ -12,11 +12,12 @@ namespace autograd = torch::autograd;
 
 class Backward final : public autograd::TraceableFunction {
  public:
-  Backward(const char* name, TensorList inputs, TensorList saved, Pullback pullback)
+  Backward(const char* name, TensorList inputs, Pullback pullback)
       : name_(name), pullback_(std::move(pullback)) {
     set_next_edges(autograd::collect_next_edges(inputs));
-    for (const Tensor& tensor : saved) saved_.emplace_back(tensor, /*is_output=*/false);
   }
+
+  void save(const Tensor& tensor, bool is_result) { saved_.emplace_back(tensor, is_result); }
 
   std::string name() const override { return std::string("Torchmask") + name_ + "Backward"; }
 
@@ -28,9 +29,11 @@ class Backward final : public autograd::TraceableFunction {
  private:
   Tensors apply(Tensors&& grads) override {
     const std::lock_guard<std::mutex> lock(mutex_);
-    if (!grads[0].defined()) return Tensors(num_outputs());
-    Gradient gradient{std::move(grads[0]), {}, {}};
-    for (const auto& variable : saved_) gradient.saved.push_back(variable.unpack());
+    if (std::none_of(grads.begin(), grads.end(), [](auto& grad) { return grad.defined(); })) {
+      return Tensors(num_outputs());
+    }
+    Gradient gradient{std::move(grads), {}, {}};
+    for (const auto& variable : saved_) gradient.saved.push_back(variable.unpack(getptr()));
     for (size_t i = 0; i < num_outputs(); ++i) {
       gradient.wanted.push_back(task_should_compute_output(i));
     }
@@ -42,11 +45,9 @@ class Backward final : public autograd::TraceableFunction {
   std::vector<autograd::SavedVariable> saved_;
 };
 
-using NodePointer = decltype(autograd::Edge::function);
-
 // torch holds nodes by shared_ptr in 2.11, and by intrusive_ptr in later releases.
 template <class Node, class... Args>
-NodePointer make_node(Args&&... args) {
+auto make_node(Args&&... args) {
   if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
     return c10::make_intrusive<Node>(std::forward<Args>(args)...);
   } else {
@@ -64,6 +65,11 @@ Tensor tangent_of(const Tensor& input) {
 
 }  // namespace
 
+Tensor Gradient::of_result(int k) const {
+  const Tensor& grad = as_given[k];
+  return grad.defined() && grad.layout() != at::kStrided ? grad.to_dense() : grad;
+}
+
 bool requires_grad(TensorList inputs) {
   return c10::GradMode::is_enabled() && std::any_of(inputs.begin(), inputs.end(), [](auto& input) {
            return input.defined() && input.requires_grad();
@@ -75,26 +81,34 @@ bool has_tangent(TensorList inputs) {
                      [](auto& input) { return input.defined() && input._fw_grad(0).defined(); });
 }
 
-Tensor record(const char* name, TensorList inputs, TensorList saved,
-              c10::function_ref<Tensor()> forward, Pushforward pushforward, Pullback pullback) {
-  NodePointer node;
-  if (requires_grad(inputs)) node = make_node<Backward>(name, inputs, saved, std::move(pullback));
-  Tensor result;
+void record(const char* name, TensorList inputs, Saved saved, c10::function_ref<Tensors()> forward,
+            c10::function_ref<Tensors(const Tensors&)> pushforward, Pullback pullback) {
+  decltype(make_node<Backward>(name, inputs, pullback)) node;
+  if (requires_grad(inputs)) {
+    node = make_node<Backward>(name, inputs, std::move(pullback));
+    for (const Tensor& tensor : saved.tensors) node->save(tensor, /*is_result=*/false);
+  }
+  Tensors results;
   {
     const at::AutoDispatchBelowADInplaceOrView below;
-    result = forward();
+    results = forward();
   }
-  if (node && result.is_same(inputs[0])) {
-    autograd::rebase_history(result, node);
+  if (node && results[0].is_same(inputs[0])) {
+    autograd::rebase_history(results[0], node);
   } else if (node) {
-    autograd::set_history(result, node);
+    autograd::set_history(results, node);
   }
   if (has_tangent(inputs)) {
     Tensors tangents;
     for (const Tensor& input : inputs) tangents.push_back(tangent_of(input));
-    result._set_fw_grad(pushforward(tangents), 0, /*is_inplace_op=*/false);
+    tangents = pushforward(tangents);
+    for (size_t k = 0; k < results.size(); ++k)
+      results[k]._set_fw_grad(tangents[k], 0, /*is_inplace_op=*/false);
   }
-  return result;
+  // Last, so that a result is saved with its tangent.
+  if (node) {
+    for (const int k : saved.results) node->save(results[k], /*is_result=*/true);
+  }
 }
 
 bool is_transforming() {

@@ -15,38 +15,59 @@ namespace torchmask {
 
 using Tensors = std::vector<Tensor>;
 
+// What a pullback is given.
 struct Gradient {
-  Tensor of_result() const {
-    return as_given.layout() == at::kStrided ? as_given : as_given.to_dense();
-  }
+  // Dense, or undefined if the loss does not depend on that result. A sole result always has one.
+  Tensor of_result(int k = 0) const;
 
-  Tensor as_given;  // May be sparse, as after an embedding.
-  Tensors saved;
+  Tensors as_given;          // For each result. One may be sparse, as after an embedding.
+  Tensors saved;             // The saved tensors, then the saved results.
   std::vector<bool> wanted;  // For each input.
 };
 
 // One gradient for each input. Autograd sums away broadcast dims and casts.
 using Pullback = std::function<Tensors(const Gradient&)>;
 
-// The result's tangent from the inputs'. An input that has none gives zeros.
-using Pushforward = c10::function_ref<Tensor(const Tensors&)>;
+// What autograd keeps for the pullback.
+struct Saved {
+  Saved(const Tensor& tensor) : tensors(tensor) {}
+  Saved(TensorList tensors, c10::ArrayRef<int> results = {}) : tensors(tensors), results(results) {}
+
+  TensorList tensors;
+  c10::ArrayRef<int> results;  // By their places.
+};
 
 // Undefined tensors are allowed in all of these lists.
 bool requires_grad(TensorList inputs);
 bool has_tangent(TensorList inputs);
 
-Tensor record(const char* name, TensorList inputs, TensorList saved,
-              c10::function_ref<Tensor()> forward, Pushforward pushforward, Pullback pullback);
+// The part of `differentiable` that is not a template.
+void record(const char* name, TensorList inputs, Saved saved, c10::function_ref<Tensors()> forward,
+            c10::function_ref<Tensors(const Tensors&)> pushforward, Pullback pullback);
 
-// Runs `forward` below autograd and records its derivatives. It may return inputs[0], changed.
-template <class Forward, class PullbackFunction>
-Tensor differentiable(const char* name, TensorList inputs, TensorList saved, const Forward& forward,
-                      Pushforward pushforward, const PullbackFunction& pullback) {
+inline Tensors as_list(Tensor result) { return {std::move(result)}; }
+
+template <class... Results>
+Tensors as_list(const std::tuple<Results...>& results) {
+  return std::apply([](const auto&... result) { return Tensors{result...}; }, results);
+}
+
+// Runs `forward` below autograd and records its derivatives. It returns a tensor, which may be
+// inputs[0] changed in place, or a tuple of tensors. `pushforward` returns their tangents in the
+// same form, from those of the inputs, where an input that has none gives zeros.
+template <class Forward, class Pushforward, class PullbackFunction>
+auto differentiable(const char* name, TensorList inputs, Saved saved, const Forward& forward,
+                    const Pushforward& pushforward, const PullbackFunction& pullback) {
+  decltype(forward()) results;
   if (requires_grad(inputs) || has_tangent(inputs)) {
-    return record(name, inputs, saved, forward, pushforward, pullback);
+    record(
+        name, inputs, saved, [&] { return as_list(results = forward()); },
+        [&](const Tensors& tangents) { return as_list(pushforward(tangents)); }, pullback);
+  } else {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    results = forward();
   }
-  const at::AutoDispatchBelowADInplaceOrView below;
-  return forward();
+  return results;
 }
 
 // Whether vmap or another of torch.func's transforms is running.

@@ -1,4 +1,4 @@
-// x = dropout(y w)
+// x_out = scale * drop(y w) + addend
 #include "product.cuh"
 
 namespace torchmask::cuda {
@@ -23,13 +23,14 @@ __global__ __launch_bounds__(
   op.w.template load<4>(0, left, w);
 
   // Columns 2q and 2q + 1 of the product are tokens q and q + 4, so each is a slab's row.
-  const int token = group() / 2 + group() % 2 * 4;
+  const int token = lane_group() / 2 + lane_group() % 2 * 4;
 #pragma unroll 1
   for (int64_t step = span * grid.span; step < end; step += Bands::kStep) {
     BitsOf<W> y[kGroups][kRows];
 #pragma unroll
     for (int k = 0; k < kGroups * kRows; ++k) {
-      y[k / kRows][k % kRows] = op.load_y(step, k / kRows * 8 + token, k % kRows * 4 + quad());
+      y[k / kRows][k % kRows] =
+          op.load_y(step, k / kRows * 8 + token, k % kRows * 4 + lane_in_group());
     }
     const PatchFlags<Bands::kWidth> keep(rule, op.features, step, left);
 
@@ -51,13 +52,19 @@ __global__ __launch_bounds__(
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int top = g * 8 + half * 4;
-        const uint32_t bits = keep.at(top + quad(), group());
+        const uint32_t bits = keep.at(top + lane_in_group(), lane_group());
         float x[kRun];
 #pragma unroll
         for (int e = 0; e < kRun; ++e) {
           x[e] = sums[e / 2][e % 2 * 2 + half] * (bits >> e & 1 ? op.scale : 0.0f);
         }
-        op.x.template store<4>(step + top, left, narrow<X>(x));
+        if (op.addend.exists()) {
+          RunOf<X> addend[1];
+          op.addend.template load<4>(step + top, left, addend);
+#pragma unroll
+          for (int e = 0; e < kRun; ++e) x[e] += X::widen(addend[0].get(e));
+        }
+        op.x_out.template store<4>(step + top, left, narrow<X>(x));
       }
     }
   }
@@ -65,7 +72,7 @@ __global__ __launch_bounds__(
 
 }  // namespace
 
-void compute_x(const job::DropoutProduct& job, const Queue& queue) {
+void compute_x_tf32(const job::DropoutProduct& job, const Queue& queue) {
   with_product(job, [&](auto op) {
     const Bands grid(job, input_kernel<decltype(op)>, 2);
     launch<Bands::kBlockThreads>(queue, input_kernel<decltype(op)>, grid.blocks(), op, grid);

@@ -1,8 +1,9 @@
-// What the three kernels of job::DropoutProduct share. In each, a lane holds eight adjacent
-// features of a token, a run, which is one wide access. The order of a sum's terms is free, so
-// those eight go to the tensor cores as they lie, with the other operand arranged to match.
+// What the three TF32 kernels share. In each, a lane holds a run of eight adjacent features of a
+// token, which is one wide access. The order of a sum's terms is free, so those eight go to the
+// tensor cores as they are, and the other operand is arranged to match.
 #pragma once
 
+#include "../kernels.h"
 #include "matrix.cuh"
 
 namespace torchmask::cuda {
@@ -10,14 +11,18 @@ namespace torchmask::cuda {
 constexpr int kRankTile = 16;
 
 // The keep bits of a warp's patch of x, which is kWidth wide and has 1,024 elements. Each lane
-// makes 32 adjacent ones, so a row that starts within a Philox block costs five calls for four.
+// generates 32 adjacent ones. That takes five Philox calls instead of four if a row starts within a
+// Philox counter.
 template <int kWidth>
 class PatchFlags {
  public:
   __device__ PatchFlags(const KeepRule& rule, int64_t features, int64_t top, int64_t left)
-      : word_(rule.bits((top + lane() / kLanes) * features + left + lane() % kLanes * 32, 32)) {}
+      : word_(rule.keeps_all()
+                  ? ~0u
+                  : rule.bits((top + lane() / kLanes) * features + left + lane() % kLanes * 32,
+                              32)) {}
 
-  // The run's bits, and anything above them. The whole warp must call this.
+  // The keep bits of a run. Higher bits are arbitrary. The whole warp must call this.
   __device__ uint32_t at(int row, int run) const {
     return from_lane(word_, row * kLanes + run / 4) >> run % 4 * kRun;
   }
@@ -43,9 +48,9 @@ struct Product {
 
   int64_t tokens, features;
   int rank;
-  Matrix<X> x;
+  Matrix<X> x, x_out, addend;
   Matrix<W> w;
-  BitsOf<W>*y, *bias;
+  BitsOf<W>*y, *y_out, *bias;
   SeededRule rule;
   float scale;
 
@@ -53,16 +58,19 @@ struct Product {
       : tokens(job.tokens),
         features(job.features),
         rank(job.rank),
-        x(job.x, tokens, features),
-        w(job.w, rank, features),
+        x(job.x, tokens, features, features),
+        x_out(job.x_out, tokens, features, features),
+        addend(job.addend, tokens, features, job.addend_stride),
+        w(job.w.data, rank, features, features),
         y(Operand<BitsOf<W>>(job.y).data),
+        y_out(Operand<BitsOf<W>>(job.y_out).data),
         bias(Operand<BitsOf<W>>(job.bias).data),
         rule(job.rule),
         scale(job.scale) {}
 
   __device__ bool has_rank(int r) const { return r == 0 || r < rank; }
 
-  // Of token `first + t`. Outside y it gives zero.
+  // y[first + t, r], or zero outside y.
   __device__ BitsOf<W> load_y(int64_t first, int t, int r) const {
     return t < overlap(first, kWarp, tokens) && r < rank ? (y + first * rank)[t * rank + r] : 0;
   }
@@ -121,8 +129,5 @@ struct Bands {
 
   int64_t blocks() const { return ceil_div(spans * bands.value(), kBlockThreads / kWarp); }
 };
-
-void compute_x(const job::DropoutProduct& job, const Queue& queue);
-void compute_w(const job::DropoutProduct& job, const Queue& queue);
 
 }  // namespace torchmask::cuda

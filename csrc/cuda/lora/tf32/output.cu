@@ -1,10 +1,10 @@
-// y = dropout(x) w^T + bias
+// y_out = scale * drop(x) w^T + bias
 #include "product.cuh"
 
 namespace torchmask::cuda {
 namespace {
 
-constexpr int kGroups = 4;  // Of eight tokens; a fragment of w serves them all.
+constexpr int kGroups = 4;  // Groups of eight tokens, which share each fragment of w.
 constexpr int kTokens = kGroups * 8;
 constexpr int kBlockThreads = kProductWarps * kWarp;
 
@@ -26,7 +26,8 @@ __global__ __launch_bounds__(kBlockThreads,
     const PatchFlags<Slab<8>::kWidth> keep(rule, op.features, first, step);
     float x[kGroups][kRun];
 #pragma unroll
-    for (int g = 0; g < kGroups; ++g) op.drop(keep.at(g * 8 + group(), quad()), runs[g], x[g]);
+    for (int g = 0; g < kGroups; ++g)
+      op.drop(keep.at(g * 8 + lane_group(), lane_in_group()), runs[g], x[g]);
 
 #pragma unroll
     for (int tile = 0; tile < Op::kRankTiles; ++tile) {
@@ -53,7 +54,8 @@ __global__ __launch_bounds__(kBlockThreads,
     for (int g = 0; g < kGroups; ++g) {
 #pragma unroll
       for (int c = 0; c < 4; ++c) {
-        partial[warp()][g * 8 + quad() * 2 + c % 2][group() + c / 2 * 8] = sums[tile][g][c];
+        partial[warp()][g * 8 + lane_in_group() * 2 + c % 2][lane_group() + c / 2 * 8] =
+            sums[tile][g][c];
       }
     }
     __syncthreads();  // Each output sums every warp's part.
@@ -65,7 +67,7 @@ __global__ __launch_bounds__(kBlockThreads,
         sum[0] += partial[part][token][k % kRankTile];
       sum[0] *= op.scale;
       if (op.bias) sum[0] += W::widen(op.bias[r]);
-      op.y[(first + token) * op.rank + r] = narrow<W>(sum).get(0);
+      op.y_out[(first + token) * op.rank + r] = narrow<W>(sum).get(0);
     }
     __syncthreads();  // The next tile overwrites the parts.
   }
@@ -73,10 +75,7 @@ __global__ __launch_bounds__(kBlockThreads,
 
 }  // namespace
 
-template <>
-void run(const job::DropoutProduct& job, const Queue& queue) {
-  if (job.result == job::DropoutProduct::kX) return compute_x(job, queue);
-  if (job.result == job::DropoutProduct::kW) return compute_w(job, queue);
+void compute_y_tf32(const job::DropoutProduct& job, const Queue& queue) {
   with_product(job, [&](auto op) {
     launch<kBlockThreads>(queue, output_kernel<decltype(op)>, ceil_div(job.tokens, kTokens), op);
   });

@@ -1,7 +1,7 @@
 // A warp's loads and stores of a row-major matrix, in runs of eight elements.
 #pragma once
 
-#include "../support/floats.cuh"
+#include "../../support/floats.cuh"
 #include "mma.cuh"
 
 namespace torchmask::cuda {
@@ -18,8 +18,8 @@ struct Slab {
   static_assert(kHeight == 4 || kHeight == 8);
   static constexpr int kWidth = kWarp * kRun / kHeight;
 
-  __device__ static int row() { return kHeight == 8 ? group() : quad(); }
-  __device__ static int column() { return (kHeight == 8 ? quad() : group()) * kRun; }
+  __device__ static int row() { return kHeight == 8 ? lane_group() : lane_in_group(); }
+  __device__ static int column() { return (kHeight == 8 ? lane_in_group() : lane_group()) * kRun; }
 };
 
 // Outside the matrix, loads give zeros and stores do nothing. Where runs are not aligned, adjacent
@@ -29,11 +29,14 @@ class Matrix {
   using T = BitsOf<Type>;
 
  public:
-  Matrix(void* data, int64_t rows, int64_t columns)
-      : data_(static_cast<T*>(data)),
+  Matrix(const void* data, int64_t rows, int64_t columns, int64_t stride)
+      : data_(Operand<T>(data).data),
         rows_(rows),
         columns_(columns),
+        stride_(stride),
         aligned_(Operand<T>(data).is_aligned() && columns % kRun == 0) {}
+
+  __device__ bool exists() const { return data_; }
 
   // K slabs, each below the last.
   template <int kHeight, int K>
@@ -41,17 +44,17 @@ class Matrix {
     using S = Slab<kHeight>;
     const int height = overlap(top, K * kHeight, rows_), width = overlap(left, S::kWidth, columns_);
     if (aligned_) {
-      const T* p = data_ + (top + S::row()) * columns_ + left + S::column();
+      const T* p = data_ + (top + S::row()) * stride_ + left + S::column();
       const int rows = S::column() < width ? height - S::row() : 0;
 #pragma unroll
-      for (int k = 0; k < K; ++k, p += kHeight * columns_) {
+      for (int k = 0; k < K; ++k, p += kHeight * stride_) {
         runs[k] = k * kHeight < rows ? RunOf<Type>::load_aligned(p) : RunOf<Type>{};
       }
       return;
     }
 
     constexpr int kBatch = lesser(K, 4), kAcross = S::kWidth / kWarp;
-    const T* p = data_ + top * columns_ + left + lane();
+    const T* p = data_ + top * stride_ + left + lane();
 #pragma unroll
     for (int first = 0; first < K; first += kBatch) {
       T loaded[kBatch * kRun];
@@ -59,7 +62,7 @@ class Matrix {
       for (int n = 0; n < kBatch * kRun; ++n) {
         const int row = first * kHeight + n / kAcross, column = n % kAcross * kWarp;
         loaded[n] = row < height && column + lane() < width ? p[column] : 0;
-        if (n % kAcross == kAcross - 1) p += columns_;
+        if (n % kAcross == kAcross - 1) p += stride_;
       }
 #pragma unroll
       for (int k = 0; k < kBatch; ++k) {
@@ -77,7 +80,7 @@ class Matrix {
     using S = Slab<kHeight>;
     const int height = overlap(top, kHeight, rows_), width = overlap(left, S::kWidth, columns_);
     if (aligned_) {
-      T* p = data_ + (top + S::row()) * columns_ + left + S::column();
+      T* p = data_ + (top + S::row()) * stride_ + left + S::column();
       if (S::row() < height && S::column() < width) run.store_aligned(p);
       return;
     }
@@ -85,12 +88,12 @@ class Matrix {
     constexpr int kAcross = S::kWidth / kWarp;
     run.store_aligned(stage() + S::row() * S::kWidth + S::column());
     __syncwarp();  // Lanes store elements that others staged.
-    T* p = data_ + top * columns_ + left + lane();
+    T* p = data_ + top * stride_ + left + lane();
 #pragma unroll
     for (int n = 0; n < kRun; ++n) {
       const int row = n / kAcross, column = n % kAcross * kWarp;
       if (row < height && column + lane() < width) p[column] = stage()[n * kWarp + lane()];
-      if (n % kAcross == kAcross - 1) p += columns_;
+      if (n % kAcross == kAcross - 1) p += stride_;
     }
     __syncwarp();  // The next slab overwrites them.
   }
@@ -102,7 +105,7 @@ class Matrix {
   }
 
   T* data_;
-  int64_t rows_, columns_;
+  int64_t rows_, columns_, stride_;
   bool aligned_;
 };
 

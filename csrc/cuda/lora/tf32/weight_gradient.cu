@@ -1,4 +1,4 @@
-// w = y^T dropout(x)
+// w_out = scale * y^T drop(x)
 #include "product.cuh"
 
 namespace torchmask::cuda {
@@ -28,8 +28,8 @@ __global__ __launch_bounds__(
     for (int g = 0; g < kGroups; ++g) {
 #pragma unroll
       for (int k = 0; k < Op::kRankTiles * 4; ++k) {
-        y[g][k / 4][k % 4] = op.load_y(step, g * 8 + k / 2 % 2 * 4 + quad(),
-                                       k / 4 * kRankTile + k % 2 * 8 + group());
+        y[g][k / 4][k % 4] = op.load_y(step, g * 8 + k / 2 % 2 * 4 + lane_in_group(),
+                                       k / 4 * kRankTile + k % 2 * 8 + lane_group());
       }
     }
     const PatchFlags<Bands::kWidth> keep(rule, op.features, step, left);
@@ -37,8 +37,8 @@ __global__ __launch_bounds__(
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
       float x[2][kRun];
-      op.drop(keep.at(g * 8 + quad(), group()), runs[g * 2], x[0]);
-      op.drop(keep.at(g * 8 + 4 + quad(), group()), runs[g * 2 + 1], x[1]);
+      op.drop(keep.at(g * 8 + lane_in_group(), lane_group()), runs[g * 2], x[0]);
+      op.drop(keep.at(g * 8 + 4 + lane_in_group(), lane_group()), runs[g * 2 + 1], x[1]);
 #pragma unroll
       for (int tile = 0; tile < Op::kRankTiles; ++tile) {
         if (!op.has_rank(tile * kRankTile)) break;
@@ -55,8 +55,8 @@ __global__ __launch_bounds__(
 #pragma unroll
   for (int k = 0; k < Op::kRankTiles * 4; ++k) {
     const int tile = k / 4, c = k % 4;
-    const int r = tile * kRankTile + c / 2 * 8 + group();
-    const int64_t column = left + (quad() * 2 + c % 2) * kRun;
+    const int r = tile * kRankTile + c / 2 * 8 + lane_group();
+    const int64_t column = left + (lane_in_group() * 2 + c % 2) * kRun;
     float run[kRun];
 #pragma unroll
     for (int e = 0; e < kRun; ++e) run[e] = sums[tile][e][c];
@@ -66,29 +66,16 @@ __global__ __launch_bounds__(
   }
 }
 
-template <class W>
-__global__ __launch_bounds__(kThreads) void sum_parts_kernel(const float* parts, int64_t spans,
-                                                             int64_t numel, float scale, void* w) {
-  const int64_t i = grid_thread();
-  if (i >= numel) return;
-  float sum[1] = {};
-#pragma unroll 16
-  for (int64_t span = 0; span < spans; ++span) sum[0] += parts[span * numel + i];
-  sum[0] *= scale;
-  static_cast<BitsOf<W>*>(w)[i] = narrow<W>(sum).get(0);
-}
-
 }  // namespace
 
-void compute_w(const job::DropoutProduct& job, const Queue& queue) {
+void compute_w_tf32(const job::DropoutProduct& job, const Queue& queue) {
   with_product(job, [&](auto op) {
     using Op = decltype(op);
     const Bands grid(job, weight_parts_kernel<Op>, 1);
     const int64_t numel = job.rank * job.features;
     float* parts = queue.scratch<float>(grid.spans * numel);
     launch<Bands::kBlockThreads>(queue, weight_parts_kernel<Op>, grid.blocks(), op, grid, parts);
-    launch(queue, sum_parts_kernel<typename Op::WType>, ceil_div(numel, kThreads), parts,
-           grid.spans, numel, job.scale, job.w);
+    finish_sums(job, {}, {parts, grid.spans}, queue);
   });
 }
 

@@ -4,17 +4,15 @@
 
 #include <cfloat>
 
-#include "../support/warp.cuh"
+#include "../../support/warp.cuh"
+#include "../fragments.cuh"
 
 namespace torchmask::cuda {
 
-// A lane's place in the fragments of a 16x8 by 8x8 product. With g = group() and q = quad():
+// c += A B, for a 16x8 A and an 8x8 B. With g = lane_group() and q = lane_in_group(), a lane holds:
 //   a = A[g][q], A[g + 8][q], A[g][q + 4], A[g + 8][q + 4]
 //   b = B[q][g], B[q + 4][g]
 //   c = C[g][2q], C[g][2q + 1], C[g + 8][2q], C[g + 8][2q + 1]
-__device__ inline int group() { return lane() / 4; }
-__device__ inline int quad() { return lane() % 4; }
-
 __device__ inline void mma_tf32(float (&c)[4], const float (&a)[4], const float (&b)[2]) {
 #if __CUDA_ARCH__ >= 800
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
@@ -26,7 +24,7 @@ __device__ inline void mma_tf32(float (&c)[4], const float (&a)[4], const float 
   // Turing has no TF32 and is not given this job. But a later GPU may run code built for it.
 #pragma unroll 1
   for (int k = 0; k < 8; ++k) {
-    const int row = group() * 4 + k % 4, column = quad() * 8 + k % 4;
+    const int row = lane_group() * 4 + k % 4, column = lane_in_group() * 8 + k % 4;
     const float top = from_lane(k < 4 ? a[0] : a[2], row);
     const float bottom = from_lane(k < 4 ? a[1] : a[3], row);
     const float left = from_lane(k < 4 ? b[0] : b[1], column);
