@@ -1,5 +1,8 @@
 """Dropout modules that store no mask. Each is a subclass of torch's."""
 
+import importlib
+from typing import Any
+
 from torchmask._ops.modules import (
     AlphaDropout,
     Dropout,
@@ -11,11 +14,16 @@ from torchmask._ops.modules import (
 
 __all__ = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "FeatureAlphaDropout"]
 
+# Pickles of patched models name these. They load on demand, as they need optional libraries.
+_PICKLED = {
+    "_LoraLinear": "peft_lora",
+    "_LoraLinear4bit": "bnb_lora",
+    "_LoraLinear8bit": "bnb_lora",
+    "_new_language_model": "language_models",
+}
 
-def __getattr__(name: str) -> type:
-    # Pickles of patched LoRA models name this class. It is made on demand, as peft is optional.
-    if name == "_LoraLinear":
-        from torchmask._integrations.peft_lora import _LoraLinear
 
-        return _LoraLinear
+def __getattr__(name: str) -> Any:
+    if name in _PICKLED:
+        return getattr(importlib.import_module(f"torchmask._integrations.{_PICKLED[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,117 @@
+"""Tiny random language models from transformers, and batches for them."""
+
+import inspect
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+VOCABULARY = 128
+
+# Whichever of these a config has, under the many names that the models give them.
+_SIZES = {
+    VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size entity_vocab_size",
+    64: """max_position_embeddings n_positions intermediate_size ffn_dim ffn_hidden_size d_ff dff
+        n_inner d_inner hidden_dim encoder_ffn_dim decoder_ffn_dim intermediate_size_mlp dim_ff
+        dense_intermediate_size mamba_d_ssm""",
+    32: """hidden_size d_model n_embd dim emb_dim embed_dim embedding_size word_embed_proj_dim
+        moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size lru_width
+        expert_ffn_hidden_size attention_hidden_size input_embedding_size output_embedding_size
+        moe_shared_expert_intermediate_size entity_emb_size d_latents""",
+    16: """head_dim d_head kv_channels kv_lora_rank q_lora_rank v_head_dim qk_head_dim mamba_d_state
+        state_size ssm_state_size linear_key_head_dim linear_value_head_dim chunk_size
+        mamba_chunk_size hidden_size_per_layer_input global_head_dim swa_head_dim""",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
+    4: "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads",
+    2: """num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers n_head n_heads
+        num_attention_heads num_key_value_heads num_heads encoder_attention_heads attention_heads
+        decoder_attention_heads num_experts_per_tok moe_topk moe_k depth linear_num_key_heads
+        linear_num_value_heads num_encoder_layers num_decoder_layers""",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    0: "num_kv_shared_layers",
+}
+_SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
+
+# What some models need besides, by the start of their names.
+_REFORMER = {
+    "axial_pos_embds": False,
+    "attn_layers": ["local"],
+    "local_attn_chunk_length": 4,
+    # Reformer seeds its own dropout at random, so no two runs would agree.
+    "hidden_dropout_prob": 0.0,
+    "local_attention_probs_dropout_prob": 0.0,
+}
+_OPTIONS = {
+    "BigBirdFor": {"attention_type": "original_full"},
+    "Dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "Dots1": {"n_shared_experts": 1},
+    "Esm": {"pad_token_id": 1},
+    "GPTNeoFor": {"attention_types": [[["global", "local"], 1]]},
+    "Kolibri1_1": {"index_num_heads": 2},
+    "Lfm2Moe": {"layer_types": ["conv", "full_attention"]},
+    "Mamba2": {"num_heads": 4},
+    "MiMoV2": {"num_attention_heads": 4},
+    "Perceiver": {"max_position_embeddings": 12},
+    "ReformerFor": _REFORMER,
+    "ReformerModel": _REFORMER | {"is_decoder": True},
+    "Xmod": {"default_language": "en_XX"},
+    "Zamba2": {"layers_block_type": ["mamba", "hybrid"]},
+    "Zaya": {"num_experts_per_tok": 1},
+}
+
+
+def language_models():
+    """The class name of each causal and masked language model."""
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    masked = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return sorted({*causal.values(), *masked.values()})
+
+
+def tiny_config(config_class, **options):
+    defaults = config_class()
+    accepted = inspect.signature(config_class).parameters
+    small = {}
+    for name, value in vars(defaults).items():
+        if isinstance(value, transformers.PreTrainedConfig):
+            small[name] = tiny_config(type(value)).to_dict()
+        elif name == "use_cache":
+            small[name] = False
+        elif name not in accepted or isinstance(value, bool):
+            continue
+        elif name in _SIZE_OF and (value is None or isinstance(value, int)):
+            small[name] = _SIZE_OF[name]
+        elif name.endswith("_token_id") and isinstance(value, int) and value >= VOCABULARY:
+            small[name] = 1
+    if "qk_rope_head_dim" in small and "head_dim" in small:
+        small["head_dim"] = small["qk_rope_head_dim"]
+    return config_class(**small | options)
+
+
+def tiny_model(name, device="cpu", **options):
+    model_class = getattr(transformers, name)
+    needed = next((given for start, given in _OPTIONS.items() if name.startswith(start)), {})
+    config = tiny_config(model_class.config_class, **needed | options)
+    with torch.device("meta"):
+        size = sum(p.numel() for p in model_class(config).parameters())
+    if size > 20_000_000:
+        raise ValueError(f"{name} still has {size} parameters")
+    return model_class(config).to(device).train()
+
+
+def labelled_batch(device="cpu", density=0.4):
+    ids = torch.randint(5, VOCABULARY - 5, (3, 12))
+    labels = ids.masked_fill(torch.rand(ids.shape) >= density, -100)
+    if density > 0:
+        # A shift loses the first label of a row, and must not carry it to the row before.
+        labels[1, 0], labels[0, -1] = ids[1, 0], ids[0, -1]
+    return {"input_ids": ids.to(device), "labels": labels.to(device)}
+
+
+def loss_and_gradients(model, *args, **batch):
+    """Also returns the model's output. The seed is fixed, for the sake of dropout."""
+    torch.manual_seed(1)
+    model.zero_grad()
+    output = model(*args, **batch)
+    output[0].backward()
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return (output[0].detach(), gradients), output

@@ -1,0 +1,19 @@
+"""peft's LoRA layers on bitsandbytes' quantised bases. Importing this imports both libraries."""
+
+from peft.tuners.lora import bnb
+
+from torchmask._integrations.peft_lora import FusedLora
+
+
+class _LoraLinear4bit(FusedLora, bnb.Linear4bit):
+    __module__ = "torchmask.nn"
+
+
+class _LoraLinear8bit(FusedLora, bnb.Linear8bitLt):
+    __module__ = "torchmask.nn"
+
+
+REPLACEMENTS: dict[type, type] = {
+    bnb.Linear4bit: _LoraLinear4bit,
+    bnb.Linear8bitLt: _LoraLinear8bit,
+}

@@ -1,0 +1,55 @@
+"""Changes the class of a live module, which FSDP2 or accelerate may have got to first."""
+
+import sys
+from types import MethodType
+from typing import Any
+
+from torch.nn import Module
+
+
+def own_class(module: Module) -> type:
+    """The module's class, less the subclass that FSDP2's `fully_shard` makes of it."""
+    bases = type(module).__bases__
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    is_sharded = len(bases) == 2 and bases[0] is getattr(fsdp, "FSDPModule", None)
+    return bases[1] if is_sharded else type(module)
+
+
+def change_class(module: Module, new: type) -> None:
+    """Make `new` the module's own class, and keep whatever was wrapped around the old one."""
+    # accelerate stores the bound `forward` on the module, where it would outlive the class.
+    stored = [name for name, value in vars(module).items() if _is_own_forward(module, value)]
+    current = type(module)
+    if own_class(module) is not current:
+        new = type(current.__name__, (current.__bases__[0], new), dict(vars(current)))
+    module.__class__ = new
+    for name in stored:
+        vars(module)[name] = MethodType(type(module).forward, module)
+
+
+def hides_forward(module: Module) -> bool:
+    """Whether a wrapper holds the module's `forward` where `change_class` cannot replace it."""
+    attributes = vars(module)
+    innermost = attributes.get("_old_forward", attributes.get("forward"))
+    return innermost is not None and not _is_own_forward(module, innermost)
+
+
+def is_watched(module: Module) -> bool:
+    """Whether a hook or a wrapped `forward` expects the module to be called."""
+    if (
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    ):
+        return True
+    # Removing accelerate's hook leaves the module's own `forward` behind as an attribute.
+    return "forward" in module.__dict__ and not _is_own_forward(module, module.forward)
+
+
+def _is_own_forward(module: Module, value: Any) -> bool:
+    return (
+        isinstance(value, MethodType)
+        and value.__self__ is module
+        and value.__func__ is type(module).forward
+    )
