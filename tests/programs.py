@@ -53,6 +53,10 @@ STATIC = {
     ),
     "dropout_add": lambda x, mask, index: tm.dropout_add(x, x * x, bias=x[0], seed=1),
     "dropout_linear": lambda x, mask, index: tm.dropout_linear(x, x[:3], x[0, :3], seed=1),
+    "lora_linear": lambda x, mask, index: tm.lora_linear(
+        x, x[:4], x[0, :4], x[2:4], x[:4, :2], 0.25, 0.5, seed=1
+    ),
+    "lora_add": lambda x, mask, index: tm.lora_add(x[:, :4], x, x[2:4], x[:4, :2], 0.25),
     "select_size": lambda x, mask, index: tm.masked_select(x, mask, size=30, fill_value=x[0, 0]),
     "scatter": lambda x, mask, index: tm.masked_scatter(x, mask, x * 2, check=False),
     "scatter_rows": lambda x, mask, index: tm.masked_scatter(x, mask[:, :1], x * 2, check=False),

@@ -114,6 +114,14 @@ def assert_same_strides(actual, expected):
         assert size <= 1 or own == other, (actual.stride(), expected.stride())
 
 
+def assert_near(actual, exact, dtype):
+    """To within a few roundings, in `dtype`, of the largest element."""
+    tolerance = dict(zip(REALS, [2e-3, 1.5e-2, 3e-6, 1e-13], strict=True))[dtype]
+    assert actual.shape == exact.shape
+    if exact.numel():
+        assert (actual.double() - exact).abs().max() <= tolerance * exact.abs().max()
+
+
 def check_derivatives(function, *inputs):
     """Against finite differences: first and second order, in reverse and forward mode."""
     assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, nondet_tol=1e-12)

@@ -42,7 +42,8 @@ def test_inference_mode_autocast_and_hooks(device, name):
         assert_close(value_and_gradient(program, *args), expected)
     with torch.autocast(device, torch.bfloat16):
         result = program(*args)
-    assert result.dtype == (torch.bfloat16 if name == "dropout_linear" else torch.float32)
+    multiplies = name in ("dropout_linear", "lora_linear")
+    assert result.dtype == (torch.bfloat16 if multiplies else torch.float32)
 
 
 def test_an_inference_tensor_is_not_changed_outside_the_mode(device):

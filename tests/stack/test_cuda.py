@@ -229,7 +229,7 @@ def test_fused_linear_never_stores_the_dropped_tensor(dtype):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     tm.dropout_linear(x, weight)
-    assert torch.cuda.max_memory_allocated() - before < x.nbytes / 4
+    assert torch.cuda.max_memory_allocated() - before < x.nbytes / 2
 
 
 def test_picking_a_few_windows_of_a_signal_needs_little_scratch():

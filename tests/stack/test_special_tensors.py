@@ -31,6 +31,10 @@ CALLS = {
     "dropout_linear": lambda real, real_2, real_row, seed: tm.dropout_linear(
         real, real_2, real_row, seed=seed
     ),
+    "lora_linear": lambda real, real_2, real_row, real_3, real_4, seed: tm.lora_linear(
+        real, real_2, real_row, real_3, real_4, 2, 0.5, seed=seed
+    ),
+    "lora_add": lambda real, real_2, real_3, real_4: tm.lora_add(real, real_2, real_3, real_4),
     "masked_select": lambda x, mask: tm.masked_select(x, mask),
     "masked_select rows": lambda x, column_mask: tm.masked_select(x, column_mask),
     "masked_select size": lambda x, mask, value: tm.masked_select(

@@ -80,6 +80,10 @@ def products(device):
             weight = (weight / features).to(device)
             yield from value_and_gradient(lambda x, w: tm.dropout_linear(x, w, seed=1), x, weight)
             yield value_and_gradient(lambda w, x: tm.dropout_linear(x, w, seed=1), weight, x)[1]
+            inputs = x.requires_grad_(), weight.float().requires_grad_()
+            with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16):
+                y = tm.lora_add(x[0], *inputs, inputs[1].T * features, 2, 0.5, seed=1)
+            yield from (y.detach(), *torch.autograd.grad(y, inputs, x))
 
 
 FAMILIES = [masks, gathers, sums, dropouts, products]

@@ -109,6 +109,11 @@ def test_dropout_and_nonzero_past_32_bits():
         assert_same(result, keep[:8] * 2 * x[0, :8])
     del x_grad
 
+    y = tm.lora_add(x.detach(), x, weight, weight.T, p=0.5, seed=9)
+    assert_same(y[-1, :8], (keep[:8] * 2 + 1) * x[0, :8])
+    assert_same(torch.autograd.grad(y, x, x.detach())[0][-1, :8], keep[:8] * 2 * x[0, :8])
+    del y
+
     x = tm.dropout(x.detach(), inplace=True, seed=9)
     x[:-1] = 0
     assert_same(tm.nonzero(x.flatten()), keep.nonzero() + 2**32)
