@@ -1,59 +1,42 @@
-"""Dispatch tokens to experts of fixed capacity, and combine what they return.
+"""A mixture of experts that drops no token.
 
-No size depends on the routing, so nothing waits for the GPU, and forward and backward fit in one
-CUDA graph. An expert passes over the tokens beyond its capacity.
+Two sorts serve the whole layer, forward and backward: one lines the choices up by expert, and the
+other finds each token's answers among them.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
 
 import torchmask as tm
 
-TOKENS, WIDTH, EXPERTS, TOP, CAPACITY = 512, 64, 8, 2, 128
-
-
-def route(x: Tensor, router: Tensor) -> Tensor:
-    """Each expert's weight for each token: zero outside the token's top choices."""
-    scores, chosen = (x @ router).softmax(1).topk(TOP)
-    return x.new_zeros(TOKENS, EXPERTS).scatter(1, chosen, scores).T
+TOKENS, WIDTH, EXPERTS, TOP = 512, 64, 8, 2
 
 
 def with_torchmask(x: Tensor, router: Tensor, experts: Tensor) -> Tensor:
-    result = x
-    for gate, expert in zip(route(x, router), experts, strict=True):
-        sent = tm.PackedMask(gate)
-        answers = (tm.compress(x, sent, size=CAPACITY) @ expert).relu()
-        result = result + tm.decompress(answers, sent) * gate[:, None]
-    return result
+    gates, chosen = (x @ router).softmax(1).topk(TOP)
+    by_expert = tm.Groups(chosen.flatten(), EXPERTS, check=False)
+    order = by_expert.order
+    by_token = tm.Groups(order // TOP, TOKENS, check=False)
+
+    batches = tm.take(x, by_token, 0).split(by_expert.counts.tolist())  # The only wait for the GPU.
+    answers = torch.cat([(batch @ w).relu() for batch, w in zip(batches, experts, strict=True)])
+    return tm.aggregate(answers, by_token, weights=gates.flatten()[order])
 
 
 def with_torch(x: Tensor, router: Tensor, experts: Tensor) -> Tensor:
-    result = x
-    for gate, expert in zip(route(x, router), experts, strict=True):
-        sent = gate.nonzero()[:CAPACITY, 0]  # Waits for the GPU.
-        result = result.index_add(0, sent, (x[sent] @ expert).relu() * gate[sent, None])
+    gates, chosen = (x @ router).softmax(1).topk(TOP)
+    result = torch.zeros_like(x)
+    for k, w in enumerate(experts):
+        tokens, places = torch.where(chosen == k)
+        result = result.index_add(0, tokens, (x[tokens] @ w).relu() * gates[tokens, places, None])
     return result
 
 
 def step(layer: Callable[..., Tensor], inputs: list[Tensor]) -> tuple[Tensor, ...]:
     output = layer(*inputs)
-    return output.detach(), *torch.autograd.grad(output.square().mean(), inputs)
-
-
-def captured(call: Callable[[], tuple[Tensor, ...]]) -> Callable[[], tuple[Tensor, ...]]:
-    graph = torch.cuda.CUDAGraph()
-    call()  # Loads the kernels, which cannot be done during capture.
-    with torch.cuda.graph(graph):
-        results = call()
-
-    def replay() -> tuple[Tensor, ...]:
-        graph.replay()
-        return results
-
-    return replay
+    return output.detach(), *torch.autograd.grad(output.square().sum(), inputs)
 
 
 def main() -> None:
@@ -62,14 +45,9 @@ def main() -> None:
         (torch.randn(shape, device=device) / 8).requires_grad_()
         for shape in [(TOKENS, WIDTH), (WIDTH, EXPERTS), (EXPERTS, WIDTH, WIDTH)]
     ]
-    ours: Callable[[], tuple[Tensor, ...]] = partial(step, with_torchmask, inputs)
-    if device == "cuda":
-        ours = captured(ours)
-
-    for _ in range(3):
-        inputs[0].detach().normal_()  # New tokens, and so a new routing.
-        torch.testing.assert_close(ours(), step(with_torch, inputs), rtol=1e-4, atol=1e-5)
-    print(f"3 batches through {EXPERTS} experts on {device}: agrees with torch")
+    ours, theirs = step(with_torchmask, inputs), step(with_torch, inputs)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+    print(f"{TOKENS} tokens through {TOP} of {EXPERTS} experts on {device}: agrees with torch")
 
 
 if __name__ == "__main__":

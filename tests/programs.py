@@ -43,6 +43,25 @@ def _unmask_rows(x, mask, index):
     return tm.unmask([rows < 2, rows < 3], [x[3:5], x[:1]], default=x[2], check=False)
 
 
+def _writes_in_place(x, mask, index):
+    y = tm.index_add_(x * 2, 0, index[:6], x[:6], check=False)
+    tm.index_copy_(y, 1, index[:2] % 6, x[:, :2], check=False)
+    tm.scatter_reduce_(y, 0, index[:3, None].expand(-1, 8), x[:3].cos(), "amax", check=False)
+    return tm.masked_put_(y, mask[:, 0], x[0], accumulate=True)
+
+
+def _message_passing(x, mask, index):
+    targets, sources = (tm.Groups(ids, x.shape[0], check=False) for ids in (index, index.flip(0)))
+    weights = tm.take(x[:, 0], sources) + targets.order + targets.counts.sum()
+    return tm.aggregate(x, targets, "mean", index=sources, weights=weights)
+
+
+def _pooling(x, mask, index):
+    offsets = torch.arange(3, device=x.device) * 2
+    groups = tm.Groups.from_offsets(offsets, x.shape[0], check=False)
+    return tm.aggregate(x, groups, "amin", weights=x[:, 1].exp())
+
+
 # Their shapes do not depend on data, and they never wait for a GPU.
 STATIC = {
     "dropout": lambda x, mask, index: tm.dropout(x, seed=1),
@@ -73,6 +92,23 @@ STATIC = {
     "take_floating": lambda x, mask, index: tm.take(x, index * 1.5, 0, mode="wrap"),
     "index_select": lambda x, mask, index: tm.index_select(x, 0, index, check=False),
     "embedding": lambda x, mask, index: tm.embedding(index, x, check=False),
+    "put": lambda x, mask, index: tm.masked_put(x, mask[0], x[:, :1] * 2, 1),
+    "put_adding": lambda x, mask, index: tm.masked_put(x, mask, x[0, 0], accumulate=True),
+    "gather": lambda x, mask, index: tm.gather(x, 0, index[:8].view(2, 4), check=False),
+    "index_add": lambda x, mask, index: tm.index_add(x, 0, index[:4], x[:4], alpha=2, check=False),
+    "index_copy": lambda x, mask, index: tm.index_copy(x, 0, index[:4], x[:4] * 2, check=False),
+    "scatter_add": lambda x, mask, index: tm.scatter_add(
+        x, 0, index[:8].view(2, 4), x, check=False
+    ),
+    "scatter_mean": lambda x, mask, index: tm.scatter_reduce(
+        x, 0, index[:4, None].expand(-1, 8), x, "mean", include_self=False, check=False
+    ),
+    "writes_in_place": _writes_in_place,
+    "message_passing": _message_passing,
+    "pooling": _pooling,
+    "embedding_bag": lambda x, mask, index: tm.embedding_bag(
+        index, x, torch.arange(3, device=x.device) * 2, padding_idx=1, check=False
+    ),
 }
 
 DYNAMIC = {
@@ -83,6 +119,9 @@ DYNAMIC = {
     "nonzero": lambda x, mask, index: tm.take(x, tm.nonzero(mask)[:, 1], 1),
     "nonzero_tuple": lambda x, mask, index: x[tm.nonzero(mask, as_tuple=True)],
     "unmask": _unmask,
+    "put_each": lambda x, mask, index: tm.masked_put(
+        x, mask, tm.compress(x, mask) * 2, accumulate=True
+    ),
     "one_mask_for_all": _one_mask_for_all,
 }
 

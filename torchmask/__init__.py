@@ -6,6 +6,7 @@ Importing this compiles nothing. The first call on a device builds that device's
 from torchmask import nn
 from torchmask._integrations.override import override
 from torchmask._integrations.patch import patch, unpatch
+from torchmask._ops.aggregate import aggregate, embedding_bag
 from torchmask._ops.dropout import (
     alpha_dropout,
     dropout,
@@ -16,6 +17,7 @@ from torchmask._ops.dropout import (
     dropout_mask,
     feature_alpha_dropout,
 )
+from torchmask._ops.groups import Groups
 from torchmask._ops.lora import dropout_linear, lora_add, lora_linear
 from torchmask._ops.masks import (
     argwhere,
@@ -25,6 +27,8 @@ from torchmask._ops.masks import (
     masked_copy_,
     masked_fill,
     masked_fill_,
+    masked_put,
+    masked_put_,
     masked_scatter,
     masked_scatter_,
     masked_select,
@@ -33,13 +37,26 @@ from torchmask._ops.masks import (
     unmask,
 )
 from torchmask._ops.packed_mask import PackedMask
+from torchmask._ops.scatter import (
+    gather,
+    index_add,
+    index_add_,
+    index_copy,
+    index_copy_,
+    scatter_add,
+    scatter_add_,
+    scatter_reduce,
+    scatter_reduce_,
+)
 from torchmask._ops.take import embedding, index_select, take
 from torchmask._runtime.loading import load_ops
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Groups",
     "PackedMask",
+    "aggregate",
     "alpha_dropout",
     "argwhere",
     "compress",
@@ -52,7 +69,13 @@ __all__ = [
     "dropout_linear",
     "dropout_mask",
     "embedding",
+    "embedding_bag",
     "feature_alpha_dropout",
+    "gather",
+    "index_add",
+    "index_add_",
+    "index_copy",
+    "index_copy_",
     "index_select",
     "load_ops",
     "lora_add",
@@ -61,6 +84,8 @@ __all__ = [
     "masked_copy_",
     "masked_fill",
     "masked_fill_",
+    "masked_put",
+    "masked_put_",
     "masked_scatter",
     "masked_scatter_",
     "masked_select",
@@ -69,6 +94,10 @@ __all__ = [
     "nonzero_static",
     "override",
     "patch",
+    "scatter_add",
+    "scatter_add_",
+    "scatter_reduce",
+    "scatter_reduce_",
     "take",
     "unmask",
     "unpatch",

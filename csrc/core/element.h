@@ -49,6 +49,16 @@ constexpr int size_of(Real type) {
   return type == Real::kDouble ? 8 : type == Real::kFloat ? 4 : 2;
 }
 
+// The types that reductions take. Each is reduced in its accumulator: float for the first three,
+// double, and int64 for the integers.
+enum class Number { kHalf, kBFloat16, kFloat, kDouble, kInt32, kInt64 };
+
+constexpr int size_of(Number type) {
+  return type == Number::kDouble || type == Number::kInt64  ? 8
+         : type == Number::kFloat || type == Number::kInt32 ? 4
+                                                            : 2;
+}
+
 template <class To, class From>
 TM_INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

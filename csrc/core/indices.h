@@ -8,7 +8,7 @@
 
 namespace torchmask {
 
-enum class IndexMode { kRaise, kClip, kWrap, kFill, kRaiseIfNegative };
+enum class IndexMode { kRaise, kClip, kWrap, kFill, kRaiseIfNegative, kRaiseUnlessNoRow };
 
 enum class IndexType { kInt32, kInt64, kUInt64, kDouble };
 
@@ -20,6 +20,27 @@ struct IndexFault {
 
 constexpr int64_t kNoRow = -1;
 
+// A list of int32 or of int64, for rows and positions that need no check. A null one is 0, 1, 2...
+struct Integers {
+  void* data = nullptr;
+  bool wide = false;
+
+  TM_INLINE int64_t operator[](int64_t i) const {
+    return !data ? i : wide ? static_cast<int64_t*>(data)[i] : static_cast<int32_t*>(data)[i];
+  }
+
+  TM_INLINE void set(int64_t i, int64_t value) const {
+    if (wide) {
+      static_cast<int64_t*>(data)[i] = value;
+    } else {
+      static_cast<int32_t*>(data)[i] = value;
+    }
+  }
+};
+
+// Indices name rows on one axis. Aligned ones, as in torch.gather, have the shape [a, m, b] and
+// name rows of an [a, axis, b] block: each supplies the middle coordinate, and its own place the
+// other two.
 struct Indices {
   const void* data;  // Contiguous.
   IndexType type;
@@ -28,7 +49,11 @@ struct Indices {
   Divider axis;       // The length of the indexed axis. It is 0 only under kFill.
   IndexFault* fault;  // If null, a bad index ends in a device assertion.
 
-  // The row that an index selects under `mode`, or kNoRow.
+  int64_t rows = axis.value();  // Of the whole block.
+  bool aligned = false;
+  Divider per_batch{}, step{};  // m * b, and b.
+
+  // The position on the axis that an index selects under `mode`, or kNoRow.
   TM_INLINE int64_t resolve(int64_t index) const {
     const int64_t n = axis.value();
     if (static_cast<uint64_t>(index) < static_cast<uint64_t>(n)) return index;
@@ -40,11 +65,25 @@ struct Indices {
       return index < 0 ? n - 1 - remainder : remainder;
     }
     if (mode == IndexMode::kRaise && index < 0 && index >= -n) return index + n;
+    if (mode == IndexMode::kRaiseUnlessNoRow && index == kNoRow) return kNoRow;
     return report(index);
+  }
+
+  // The row that the j-th of aligned indices would select if it were 0.
+  template <class Int>
+  TM_INLINE Int origin(Int j) const {
+    const auto [a, within] = per_batch.divide(j);
+    return a * Int(axis.value() * step.value()) + step.divide(within).remainder;
   }
 
   // The row that the j-th index selects. Hot loops read int32 and int64 indices directly instead.
   TM_INLINE int64_t row(int64_t j) const {
+    const int64_t found = position(j);
+    return aligned && found != kNoRow ? origin(j) + found * step.value() : found;
+  }
+
+ private:
+  TM_INLINE int64_t position(int64_t j) const {
     switch (type) {
       case IndexType::kInt32:
         return resolve(static_cast<const int32_t*>(data)[j]);
@@ -57,7 +96,6 @@ struct Indices {
     }
   }
 
- private:
   TM_INLINE int64_t resolve_unsigned(uint64_t index) const {
     if (mode == IndexMode::kWrap) return index % axis.value();
     if (index <= INT64_MAX) return resolve(index);

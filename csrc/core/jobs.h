@@ -4,6 +4,7 @@
 // the GPU also for those in AnyGpuJob.
 #pragma once
 
+#include <optional>
 #include <variant>
 
 #include "element.h"
@@ -11,6 +12,7 @@
 #include "layout.h"
 #include "packed_mask.h"
 #include "random_stream.h"
+#include "segments.h"
 
 namespace torchmask::job {
 
@@ -156,6 +158,8 @@ struct Merge {
   Source sources[kMaxSources];
   Background background;
   void* output;
+  // If set, the values of the only source are added to the background, which is contiguous.
+  std::optional<Number> adds = std::nullopt;
 };
 
 // output = (mask != invert) ? value : input. The mask holds bits, or flat bytes.
@@ -172,7 +176,7 @@ struct Fill {
 // rows[j] = the row that index j selects, or kNoRow.
 struct Resolve {
   Indices indices;
-  int64_t* rows;
+  Integers rows;
 };
 
 // output[o, j, :] = input[o, row j, :], or the background for kNoRow. Indices are int32 or int64.
@@ -183,22 +187,144 @@ struct Gather {
   View input;
   Background background;
   void* output;
+  Integers order = {};  // Copying the rows in this order, which is optional, reads each just once.
 };
 
-// The adjoint of Gather: output[o, r, :] is the sum of input[o, j, :] over the j that name row r,
-// in float or better and rounded once.
-struct SumRows {
-  Real type;
+// A stable sort of members by their ids, which lie in [0, size) or are kNoRow. Those come last. The
+// three lists are equally wide.
+struct Sort {
+  int64_t members, size;
+  Integers ids;
+  Integers keys, order;  // The sorted ids, and whose each is.
+};
+
+// offsets[g] is the number of sorted keys below g, for g in [0, size].
+struct FindOffsets {
+  int64_t members, size;
+  Integers keys, offsets;
+};
+
+// The inverse of FindOffsets. It also copies the offsets, and checks that they rise from 0 to at
+// most `members`. If they do not, it sets `*fault`, or without one ends in a device assertion.
+struct FindIds {
+  int64_t members, size;
+  Integers given, offsets, ids;
+  int64_t* fault;
+
+  TM_INLINE void copy_offset(int64_t g) const {
+    const int64_t offset = given[g];
+    offsets.set(g, offset);
+    if (g == 0 ? offset == 0 : offset >= given[g - 1] && offset <= members) return;
+    assert(fault && "torchmask: offsets must rise from 0 to at most the number of members");
+    if (fault) *static_cast<volatile int64_t*>(fault) = 1;
+  }
+
+  TM_INLINE int64_t id_of(int64_t member) const {
+    const int64_t g = count_below(given, size + 1, member + 1) - 1;
+    return g == size ? kNoRow : g;
+  }
+};
+
+// An [outer, n, inner] tensor whose last dim is contiguous. Strides count elements.
+struct Rows {
+  const void* data = nullptr;
+  int64_t outer_stride = 0, row_stride = 0;
+
+  TM_INLINE int64_t start(int64_t o, int64_t row) const {
+    return o * outer_stride + row * row_stride;
+  }
+};
+
+// One number for each member, of the accumulator's type. Null stands for ones.
+struct Weights {
+  const void* data = nullptr;
+  int64_t stride = 0;
+
+  template <class F>
+  TM_INLINE F of(int64_t member) const {
+    return data ? static_cast<const F*>(data)[member * stride] : F{1};
+  }
+};
+
+// What the derivatives of a maximum or a minimum need: it passes only the elements of those terms
+// that attained the result. One of its two tensors is that result, and the other the values that
+// went into it, times `weights`. A null `by_group` passes everything.
+struct Gate {
+  Rows by_group, by_source;
+  Weights weights;
+  bool result_is_by_group;
+};
+
+// Member j's term is weights[j] * values[o, sources[j], :], or zeros if its source is kNoRow.
+struct Terms {
+  Number type;
+  int64_t outer, inner;
+  Rows values;
+  Integers sources;
+  Weights weights;
+  Gate gate;
+  bool counts_ties;  // Then there are no values, and an element that passes the gate is 1.
+};
+
+// output[o, row, :] reduces the terms of a segment, and is rounded once. For an empty segment it is
+// the base, or zeros.
+struct Reduce {
+  Terms terms;
+  Reduction reduction;
+  Segments segments;
+  // The lowest levels of the tree, one after another, each as [outer, nodes, inner] accumulators.
+  const void* tree;
+  int levels;
+  const void* base;  // Optional. It is contiguous, and may be the output.
+  bool includes_base;
+  void* output;
+  bool writes_accumulators;  // In place of elements of the terms' type.
+};
+
+// output[o, j, :] is member j's term. With `factors`, output[o, j, part] is instead the dot product
+// of one part of that term with factors[o, ids[j], :], as an accumulator.
+struct ListTerms {
+  static constexpr int64_t kPartWidth = 1 << 14;
+
+  Terms terms;
+  int64_t members;
+  Integers order;  // As in Gather.
+  Integers ids;
+  Rows factors;
+  void* output;
+
+  TM_INLINE int64_t parts() const { return ceil_div(terms.inner, kPartWidth); }
+};
+
+// output[o, row j, :] += values[o, j, :], with no sort. On a GPU the order of the additions is
+// free. The output has the values' type, or float for a 16-bit one.
+struct AddRows {
+  Number type;
   int64_t outer, inner;
   Indices indices;
-  bool deterministic;
-  const void* input;
+  Rows values;
   void* output;
 };
 
-using AnyJob = std::variant<const Dropout*, const KeepMask*, const Pack*, const CountBefore*,
-                            const Compress*, const Positions*, const Pad*, const Merge*,
-                            const Fill*, const Resolve*, const Gather*, const SumRows*>;
+// output[o, row, :] = input[o, j, :], for the last member j of each run of `segments.keys`.
+struct CopyLast {
+  int element_size;
+  int64_t outer, inner;
+  Segments segments;
+  View input;
+  void* output;
+
+  TM_INLINE int64_t row_ending_at(int64_t k) const {
+    const int64_t row = segments.keys[k];
+    return k + 1 < segments.members && segments.keys[k + 1] == row ? kNoRow : row;
+  }
+};
+
+using AnyJob =
+    std::variant<const Dropout*, const KeepMask*, const Pack*, const CountBefore*, const Compress*,
+                 const Positions*, const Pad*, const Merge*, const Fill*, const Resolve*,
+                 const Gather*, const Sort*, const FindOffsets*, const FindIds*, const Reduce*,
+                 const ListTerms*, const AddRows*, const CopyLast*>;
 
 // Jobs that only a GPU has, because they need tensor cores or serve asynchronous execution.
 using AnyGpuJob = std::variant<const DropoutProduct*, const AssertCount*, const PostCounts*>;

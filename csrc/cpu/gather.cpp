@@ -1,4 +1,5 @@
 #include "prefetch.h"
+#include "rows.h"
 #include "tile.h"
 
 namespace torchmask::cpu {
@@ -10,14 +11,13 @@ template <class T, class Index>
 class Gatherer {
  public:
   explicit Gatherer(const job::Gather& job)
-      : job_(job),
-        index_(static_cast<const Index*>(job.indices.data)),
-        axis_(job.indices.axis.value()) {}
+      : job_(job), index_(static_cast<const Index*>(job.indices.data)), axis_(job.indices.rows) {}
 
   // Fills output[o, begin:end, :].
   void operator()(int64_t o, int64_t begin, int64_t end) const {
     if (!job_.input.layout.is_flat()) return strided(o, begin, end);
     const T* in = static_cast<const T*>(job_.input.data) + o * axis_ * job_.inner;
+    if (job_.indices.aligned) return aligned(in, o, begin, end);
     job_.inner == 1 ? elements(in, o, begin, end) : rows(in, o, begin, end);
   }
 
@@ -56,13 +56,22 @@ class Gatherer {
     }
   }
 
+  void aligned(const T* in, int64_t o, int64_t begin, int64_t end) const {
+    T* out = output(o, 0);
+    const int64_t inner = job_.inner;
+    for_each_row<Index>(job_.indices, begin, end, [&](int64_t j, int64_t row) {
+      if (row == kNoRow) return background(out + j * inner);
+      inner == 1 ? void(out[j] = in[row])
+                 : void(std::copy_n(in + row * inner, inner, out + j * inner));
+    });
+  }
+
   __attribute__((noinline)) void strided(int64_t o, int64_t begin, int64_t end) const {
-    for (int64_t j = begin; j < end; ++j) {
-      const int64_t row = job_.indices.resolve(index_[j]);
+    for_each_row<Index>(job_.indices, begin, end, [&](int64_t j, int64_t row) {
       T* out = output(o, j);
       row == kNoRow ? background(out)
                     : copy_from(job_.input, (o * axis_ + row) * job_.inner, job_.inner, out);
-    }
+    });
   }
 
   void background(T* out) const {
@@ -96,7 +105,7 @@ void gather(const job::Gather& job) {
 template <>
 void run(const job::Resolve& job) {
   parallel_for(job.indices.count, grain_for(8), [&](int64_t begin, int64_t end) {
-    for (int64_t j = begin; j < end; ++j) job.rows[j] = job.indices.row(j);
+    for (int64_t j = begin; j < end; ++j) job.rows.set(j, job.indices.row(j));
   });
 }
 

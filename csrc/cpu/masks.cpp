@@ -1,7 +1,22 @@
 // The kernels that select, scatter and fill by a mask, a tile at a time.
-#include "tile.h"
+#include "numbers.h"
 
 namespace torchmask::cpu {
+namespace {
+
+// sums[k] += values[k], or += values[0] if that repeats.
+void add_values(Number type, const void* values, bool repeats, int n, void* sums) {
+  with_accumulator(type, [&](auto zero) {
+    using F = decltype(zero);
+    alignas(64) F value_buffer[kTile], buffer[kTile];
+    const F* terms = widen(type, values, 0, repeats ? 1 : n, value_buffer);
+    const F* old = widen(type, sums, 0, n, buffer);
+    for (int k = 0; k < n; ++k) buffer[k] = plus(old[k], terms[repeats ? 0 : k]);
+    narrow(type, buffer, n, sums, 0);
+  });
+}
+
+}  // namespace
 
 template <>
 void run(const job::Compress& job) {
@@ -77,10 +92,15 @@ void run(const job::Merge& job) {
           const int count = bits.read(source.mask, tile, source.size);
           if (count == 0) continue;
           const T* values = static_cast<const T*>(source.values);
-          if (source.repeats) {
+          if (!source.repeats) values += o * source.size + source.mask.count_before_tile(tile);
+          if (job.adds) {
+            alignas(64) T sums[kTile];
+            moves<T>().compress(base, bits.words, n, count, sums);
+            add_values(*job.adds, values, source.repeats, count, sums);
+            moves<T>().expand(sums, base, bits.words, n, count, out);
+          } else if (source.repeats) {
             moves<T>().blend(*values, base, bits.words, n, out);
           } else {
-            values += o * source.size + source.mask.count_before_tile(tile);
             moves<T>().expand(values, base, bits.words, n, count, out);
           }
           base = out;

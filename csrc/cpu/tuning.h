@@ -22,6 +22,17 @@ constexpr int kSparseRatio = 16;
 // Vectors of Philox blocks in flight, to hide the multiplier. AVX2's was measured on an EPYC.
 constexpr int kAvx2PhiloxVectors = 2, kAvx512PhiloxVectors = 4;
 
+// Rows narrower than this, and sums of fewer elements than this, are added as they come. Sorting,
+// which lets threads share the work, costs more there than it saves.
+constexpr int64_t kUnsortedRowBytes = 64;
+constexpr int64_t kUnsortedElements = 1 << 18;
+
+// A digit's histogram should stay in L1. Each block of the list has one.
+constexpr int kSortDigitBits = 11, kSortBlocks = 64;
+
+// With fewer elements than this, an inlined loop beats a call of one with wider vectors.
+constexpr int kShortRow = 32;
+
 // Dropped values a thread that dropout_linear makes at a time, and that must stay in its cache.
 constexpr int64_t kProductElements = 64 << 10;
 

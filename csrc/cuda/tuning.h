@@ -11,6 +11,7 @@ constexpr int kThreads = 128;
 // Resident threads a multiprocessor, for __launch_bounds__, which limits their registers.
 constexpr int kDropoutThreads = 768;
 constexpr int kProductThreads = 512;
+constexpr int kReduceThreads = 512;
 
 // 16-byte vectors that a thread has in flight.
 constexpr int kDropoutVectors = 4;
@@ -18,13 +19,17 @@ constexpr int kTransposedVectors = 4;
 constexpr int kFillVectors = 4;
 constexpr int kPackVectors = 8;
 constexpr int kRowVectors = 2;
-constexpr int kSumVectors = 8;
+constexpr int kTermVectors = 4;
 
 // Single elements that a thread has in flight.
 constexpr int kVisitElements = 8;
 constexpr int kGatherElements = 8;
+constexpr int kScatterElements = 4;
 constexpr int kStagedIndices = 4;
 constexpr int kPartialSums = 32;
+
+// A thread of the segmented reduction has this many vectors of this many members in flight.
+constexpr int kReduceVectors = 2, kReduceMembers = 4;
 
 // Patches of 1 KiB in each warp's pipeline, in the one-pass product.
 constexpr int kProductPatches = 6;
@@ -64,8 +69,11 @@ constexpr int64_t kEarlyListWidth = 128;
 
 // Rows narrower than this, and sums of fewer elements than this, are added with atomics where the
 // order is free. Sorting costs more there than it saves.
-constexpr int kAtomicRowBytes = 128;
-constexpr int kAtomicElements = 1 << 21;
+constexpr int64_t kUnsortedRowBytes = 64;
+constexpr int64_t kUnsortedElements = 1 << 21;
+
+// With this many terms to a row, on average, atomics queue up for longer than a sort takes.
+constexpr int64_t kCrowdedRow = 4096;
 
 // Threads a multiprocessor, for grid-stride kernels.
 constexpr int kLoopingThreads = 2048;

@@ -25,7 +25,8 @@ void enqueue(Variant job) {
 class CudaGpu final : public Gpu {
   Tuning tuning() const override {
     using namespace cuda::tuning;
-    return {kHeavyGatherBytes, kHeavyBytesPerIndex, kEarlyListWidth};
+    return {kHeavyGatherBytes, kHeavyBytesPerIndex, kEarlyListWidth,
+            kUnsortedRowBytes, kUnsortedElements,   kCrowdedRow};
   }
 
   void run(job::AnyJob job) const override { enqueue(job); }

@@ -68,13 +68,19 @@ def test_what_waits_and_how_often(capfd):
     def reuse():
         for each in (packed, packed.reshape(x.shape)):
             tm.masked_select(x, each), tm.nonzero(each), each.indices()
-            tm.masked_scatter(x, each, values)
+            tm.masked_scatter(x, each, values), tm.masked_put(x, each, values)
 
     for call, waits in [
         (lambda: tm.masked_select(x, mask), 1),
         (lambda: tm.masked_scatter(x, mask, values), 1),
         (lambda: tm.unmask([mask, ~mask], [values, rest]), 1),
         (lambda: tm.take(x, index), 1),
+        (lambda: tm.masked_put(x, mask, values), 1),
+        (lambda: tm.index_add_(x.clone(), 0, index[:6], x), 1),
+        (lambda: tm.scatter_reduce(x, 0, index[:6, None].expand_as(x), x, "amax"), 1),
+        (lambda: tm.aggregate(x, tm.Groups(index[:6], 6)), 1),
+        (lambda: tm.embedding_bag(index[None], x), 1),
+        (lambda: tm.masked_put(x, tm.PackedMask(mask), x[0, 0]), 0),
         (lambda: repr(packed), 0),
         (reuse, 1),
         (lambda: tm.dropout(x), 0),
@@ -204,6 +210,9 @@ def test_a_fill_value_on_the_gpu_is_cast_there():
         "tm.masked_scatter(x, x > 0, x[:2], check=False)",
         "tm.unmask([x < 0], [x[:0]], check=False)",
         "tm.PackedMask(x).count_before([5])",
+        "tm.index_add_(x, 0, x.long() * 4, x * 2, check=False)",
+        "tm.Groups(x.long() * 4, 4, check=False)",
+        "tm.Groups.from_offsets(x.long(), 4, check=False)",
     ],
 )
 def test_unchecked_errors_end_in_a_device_assertion(call):

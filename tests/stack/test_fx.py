@@ -12,7 +12,8 @@ import torchmask as tm
 TRACED = {
     name: program
     for name, program in programs.ALL.items()
-    if name not in ("packed_queries", "one_mask_for_all", "unmask_rows")
+    if name
+    not in ("packed_queries", "one_mask_for_all", "unmask_rows", "message_passing", "pooling")
 }
 
 

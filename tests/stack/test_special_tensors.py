@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import torchmask as tm
 
 MASK = torch.arange(16).view(4, 4) % 3 == 0
+INDEX = torch.tensor([2, 0, 2, 3])
 
 # A parameter's name says which tensor it gets: see `arguments`. "target" and "out" are written to.
 CALLS = {
@@ -58,6 +59,27 @@ CALLS = {
     "take out": lambda index, out: tm.take(MASK.to(index.device) * 1j, index, out=out),
     "index_select": lambda x, index: tm.index_select(x, 0, index),
     "embedding": lambda index, x: tm.embedding(index, x, scale_grad_by_freq=True),
+    "masked_put": lambda x, mask, six: tm.masked_put(x, mask, six),
+    "masked_put_": lambda target, mask, six: tm.masked_put_(target, mask, six, accumulate=True),
+    "gather": lambda x, indices: tm.gather(x, 1, indices),
+    "index_add": lambda x, index, y: tm.index_add(x, 0, index, y, alpha=2),
+    "index_add_": lambda target, index, y: tm.index_add_(target, 0, index, y),
+    "index_copy": lambda x, index, y: tm.index_copy(x, 1, index, y),
+    "index_copy_": lambda target, index, y: tm.index_copy_(target, 0, index, y),
+    "scatter_add": lambda x, indices, y: tm.scatter_add(x, 0, indices, y),
+    "scatter_add_": lambda target, indices, y: tm.scatter_add_(target, 1, indices, y),
+    "scatter_reduce": lambda real, indices, real_2: tm.scatter_reduce(
+        real, 0, indices, real_2, "amax"
+    ),
+    "scatter_reduce_": lambda target, indices, y: tm.scatter_reduce_(target, 0, indices, y, "mean"),
+    "Groups": lambda index: tm.Groups(index, 4).order,
+    "Groups.from_offsets": lambda offsets: tm.Groups.from_offsets(offsets, 4).ids,
+    "aggregate": lambda x, index, real_row: tm.aggregate(
+        x, tm.Groups(INDEX, 5), "mean", index=index, weights=real_row
+    ),
+    "embedding_bag": lambda index, real, offsets, real_row: tm.embedding_bag(
+        index, real, offsets, mode="sum", per_sample_weights=real_row
+    ),
 }
 
 NOT_OPS = {"load_ops", "nn", "override", "patch", "unpatch", "masked_copy", "masked_copy_"}
@@ -69,7 +91,9 @@ def argument(name, device):
         "mask": MASK,
         "row_mask": MASK[0],
         "column_mask": MASK[:, :1],
-        "index": torch.tensor([2, 0, 2, 3]),
+        "index": INDEX,
+        "indices": torch.stack([INDEX, INDEX.flip(0)]),
+        "offsets": torch.tensor([0, 1, 3]),
         "seed": torch.tensor(7),
     }
     if name in fixed:
@@ -107,6 +131,8 @@ def refusal(call, parameter, kind, mode):
         return "ZeroTensors are immutable"
     if kind == "zero" and (call, parameter) == ("unmask", "mask"):
         return "wins 0 positions"
+    if kind == "zero" and call.startswith("masked_put") and parameter == "mask":
+        return "selects 0 slices"
     if kind == "inference" and mode != "inference" and written:
         return "inference tensor"
     if kind == "inference" and mode == "grad":

@@ -62,6 +62,31 @@ def sums(device):
                 yield torch.autograd.grad(rows, weight, grad)[0]
 
 
+def reductions(device):
+    for dtype in (torch.bfloat16, torch.float32, torch.float64, torch.int32):
+        for count, size, width in [(5, 50, 8), (9001, 7, 1), (3001, 50, 37), (300, 50, 1024)]:
+            ids = (size ** torch.rand(count)).long().to(device) - 1
+            x, rows = (torch.randint(-2, 3, (n, width)).to(device, dtype) for n in (size, count))
+            yield from (tm.index_add(x, 0, ids, rows), tm.index_copy(x, 0, ids, rows))
+            yield tm.scatter_reduce(x, 0, ids[:, None].expand_as(rows), rows, "amin")
+            yield tm.aggregate(
+                rows, tm.Groups.from_offsets(ids.new_tensor([0, 3, 3, count - 1]), count)
+            )
+            yield tm.masked_put(rows, rows > 0, rows[rows > 0], accumulate=True)
+            yield tm.masked_put(rows, ids > 2, x[0], accumulate=True)
+            yield tm.gather(rows, 1, torch.randint(width, (count, 2)).to(device))
+            if not dtype.is_floating_point:
+                continue
+            weights = torch.randint(-1, 2, (count,)).to(device, dtype).requires_grad_()
+            for values, index in [(rows, None), (x, ids.flip(0))]:
+                for reduce in ("sum", "amax"):
+                    inputs = values.requires_grad_(), weights
+                    y = tm.aggregate(
+                        values, tm.Groups(ids, size), reduce, index=index, weights=weights
+                    )
+                    yield from (y.detach(), *torch.autograd.grad(y, inputs, x))
+
+
 def dropouts(device):
     for dtype in (torch.bfloat16, torch.float32, torch.float64):
         for shape in [(2, 16, 9, 11), (2, 5, 9, 11)]:
@@ -86,7 +111,7 @@ def products(device):
             yield from (y.detach(), *torch.autograd.grad(y, inputs, x))
 
 
-FAMILIES = [masks, gathers, sums, dropouts, products]
+FAMILIES = [masks, gathers, sums, reductions, dropouts, products]
 
 
 def results(family, device):
@@ -97,7 +122,7 @@ def results(family, device):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cuda_agrees_with_the_cpu(family):
     for actual, expected in zip(results(family, "cuda"), results(family, "cpu"), strict=True):
-        if family is products:
+        if family in (products, reductions) and actual.is_floating_point():
             assert_close(actual, expected, rtol=0, atol=float(expected.abs().max()) / 64)
         else:
             assert_same(actual, expected)

@@ -117,3 +117,33 @@ def test_dropout_and_nonzero_past_32_bits():
     x = tm.dropout(x.detach(), inplace=True, seed=9)
     x[:-1] = 0
     assert_same(tm.nonzero(x.flatten()), keep.nonzero() + 2**32)
+
+
+@pytest.mark.cuda
+@needs_gpu(40)
+def test_members_times_width_past_31_bits():
+    x = (pattern(2**31 + 2**21) % 3).view(-1, 2**10).bfloat16()
+    ids = torch.randperm(len(x), device="cuda")
+    back = ids.argsort()
+    assert torch.equal(tm.index_copy(x, 0, ids, x), x[back])
+    assert torch.equal(tm.index_add_(x.clone(), 0, ids, x), x + x[back])
+    assert torch.equal(tm.gather(x[None], 1, ids[None, :, None].expand(1, -1, 2**10))[0], x[ids])
+    assert torch.equal(tm.masked_put(x, ids >= 0, x, accumulate=True), x * 2)
+    assert torch.equal(tm.masked_put(x, x > 0, 1, accumulate=True), x + (x > 0))
+
+    weights = torch.full((len(x),), 2.0, device="cuda", requires_grad=True)
+    y = tm.aggregate(x.requires_grad_(), tm.Groups(ids, len(x)), "amax", weights=weights)
+    by_values, by_weights = torch.autograd.grad(y, (x, weights), y)
+    assert torch.equal(by_values, x * 4)
+    assert torch.equal(by_weights[-9:], x[-9:].float().square().sum(1) * 2)
+
+
+@pytest.mark.cuda
+@needs_gpu(70)
+def test_more_members_than_31_bits_count():
+    ones = torch.ones(1, dtype=torch.int64, device="cuda")
+    groups = tm.Groups.from_offsets(ones.new_tensor([0, 5, N - 1]), N)
+    assert tm.aggregate(ones.expand(N), groups).tolist() == [5, N - 6]
+    del groups
+    ids = pattern(N).int()
+    assert torch.equal(tm.gather(ids[:251].byte(), 0, ids), pattern(N))

@@ -1,6 +1,7 @@
 """Arguments that several families share."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +17,15 @@ def split_value(function: str, name: str, value: Value) -> tuple[object, Tensor 
     """Operators take a fill value as a number and an optional tensor."""
     if isinstance(value, Tensor):
         return 0, value
+    return as_number(function, name, value, "a number or a tensor"), None
+
+
+def as_number(function: str, name: str, value: Any, wanted: str = "a number") -> object:
     if isinstance(value, _NUMBERS):
-        return value, None
+        return value
     if getattr(value, "shape", None) == () and isinstance(number := value.item(), _NUMBERS):
-        return number, None  # Of NumPy.
-    raise TypeError(f"{function}: {name} must be a number or a tensor, not {value!r}")
+        return number  # Of NumPy.
+    raise TypeError(f"{function}: {name} must be {wanted}, not {value!r}")
 
 
 def deliver(function: str, result: Tensor, out: Tensor | None) -> Tensor:

@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from torchmask._ops.arguments import Value, deliver, split_value
-from torchmask._ops.packed_mask import Mask, PackedMask, count_for_check, count_for_size, split_mask
+from torchmask._ops.packed_mask import (
+    Mask,
+    PackedMask,
+    count_for_check,
+    count_for_put,
+    count_for_size,
+    split_mask,
+)
 from torchmask._runtime.dispatch import call
 from torchmask._runtime.tracing import traceable
 from torchmask._runtime.type_checks import check_tensor
@@ -80,6 +87,48 @@ def masked_fill_(input: Tensor, mask: Mask, value: Value) -> Tensor:
     """`masked_fill` in place."""
     call("masked_fill_", input, *split_mask(mask), *split_value("masked_fill_", "value", value))
     return input
+
+
+@traceable
+def masked_put(
+    input: Tensor,
+    mask: Mask,
+    values: Value,
+    dim: int = 0,
+    *,
+    accumulate: bool = False,
+    check: bool = True,
+) -> Tensor:
+    """`input` after `input[mask] = values`, or `+=`, with the mask placed as in `compress`.
+
+    `values` is a number, or broadcasts to the selection: one slice, or one for each true.
+    """
+    return _put("masked_put", input, mask, values, dim, accumulate, check)
+
+
+@traceable
+def masked_put_(
+    input: Tensor,
+    mask: Mask,
+    values: Value,
+    dim: int = 0,
+    *,
+    accumulate: bool = False,
+    check: bool = True,
+) -> Tensor:
+    """`masked_put` in place."""
+    _put("masked_put_", input, mask, values, dim, accumulate, check)
+    return input
+
+
+def _put(
+    function: str, input: Tensor, mask: Mask, values: Value, dim: int, accumulate: bool, check: bool
+) -> Tensor:
+    count, given = (
+        count_for_put(input, mask, values, dim, check),
+        split_value(function, "values", values),
+    )
+    return call(function, input, *split_mask(mask), count, *given, dim, accumulate, check)
 
 
 @traceable

@@ -115,11 +115,25 @@ def count_for_size(mask: Mask, size: int | None) -> int | None:
     return mask._host_count() if size is None and isinstance(mask, PackedMask) else None
 
 
+def _may_wait_for(mask: PackedMask) -> bool:
+    on_gpu = not torch.compiler.is_compiling() and mask._buffer.is_cuda
+    return on_gpu and not _is_captured(mask._buffer)
+
+
+def count_for_put(input: Tensor, mask: Mask, values: object, dim: int, check: bool) -> int | None:
+    """A PackedMask's count, if `values` has a slice for each true, and that is to be checked."""
+    if not (check and isinstance(mask, PackedMask) and _may_wait_for(mask)):
+        return None
+    if not (isinstance(input, Tensor) and isinstance(values, Tensor) and isinstance(dim, int)):
+        return None
+    row_dims = (input.dim() - dim if dim >= 0 else -dim) - len(mask.shape)
+    has_slices = 0 <= row_dims < values.dim() and values.shape[-1 - row_dims] != 1
+    return mask._host_count() if has_slices else None
+
+
 def count_for_check(input: Tensor, mask: Mask, source: Tensor, check: bool) -> int | None:
     """A PackedMask's count, if a check would otherwise wait for it at every call."""
-    if not (check and isinstance(mask, PackedMask)) or torch.compiler.is_compiling():
-        return None
-    if not mask._buffer.is_cuda or _is_captured(mask._buffer):
+    if not (check and isinstance(mask, PackedMask) and _may_wait_for(mask)):
         return None
     if not (isinstance(input, Tensor) and isinstance(source, Tensor)):
         return None  # The operator names the argument.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchmask._ops.arguments import Value, deliver, split_value
+from torchmask._ops.groups import Groups, split_groups
 from torchmask._runtime.dispatch import call
 from torchmask._runtime.tracing import traceable
 from torchmask._runtime.type_checks import check_tensor
@@ -16,7 +17,7 @@ Mode = Literal["raise", "clip", "wrap", "fill"]
 @traceable
 def take(
     input: Tensor,
-    index: Tensor,
+    index: Tensor | Groups,
     dim: int | None = None,
     *,
     mode: Mode = "raise",
@@ -29,8 +30,14 @@ def take(
     With `dim=None` the input is taken as flat. On an axis of length n, an index outside `[0, n)`
     is, by `mode`: counted from the end or an IndexError ("raise"), clamped ("clip"), reduced modulo
     n ("wrap"), or given `fill_value` ("fill"). A sparse CSR input gives its rows as CSR.
+
+    With a `Groups` for an index, a member of no group reads zeros, and backward reuses the sort.
     """
     check_tensor("take", "input", input)
+    if isinstance(index, Groups):
+        if mode != "fill" and input.layout != torch.sparse_csr:
+            return deliver("take", call("take_groups", input, *split_groups(index), dim), out)
+        index, mode = index._ids, "fill"
     if input.layout == torch.sparse_csr:
         if mode == "fill" and fill_value != 0:
             raise RuntimeError(f"take: fill_value must be 0 for a sparse input, not {fill_value}")
@@ -69,26 +76,31 @@ def embedding(
 
     Under "fill", an id outside `[0, n)` gives zeros.
     """
-    check_tensor("embedding", "weight", weight)
-    if weight.dim() != 2:
-        raise RuntimeError(
-            f"embedding: weight must have 2 dims, but has shape {tuple(weight.shape)}"
-        )
-    padding = None
-    if padding_idx is not None:
-        length = weight.shape[0]
-        if not -length <= padding_idx < length:  # torch raises this type too.
-            raise AssertionError(
-                f"embedding: padding_idx must lie in [{-length}, {length}), but is {padding_idx}"
-            )
-        padding = padding_idx + length if padding_idx < 0 else padding_idx
+    padding = check_table("embedding", weight, padding_idx, RuntimeError)
     if max_norm is not None:
         rows = call("rows_named", input, weight, weight.shape[0], mode, check, "embedding")
-        _limit_norms(weight.detach(), rows.flatten(), max_norm, norm_type)
+        limit_norms(weight.detach(), rows.flatten(), max_norm, norm_type)
     return call("embedding", input, weight, mode, check, padding, scale_grad_by_freq, sparse)
 
 
-def _limit_norms(weight: Tensor, rows: Tensor, max_norm: float, norm_type: float) -> None:
+def check_table(
+    function: str, weight: Tensor, padding_idx: int | None, error: type[Exception]
+) -> int | None:
+    """Returns the row that pads, if any. The types of the exceptions are torch's."""
+    check_tensor(function, "weight", weight)
+    if weight.dim() != 2:
+        raise error(f"{function}: weight must have 2 dims, but has shape {tuple(weight.shape)}")
+    if padding_idx is None:
+        return None
+    length = weight.shape[0]
+    if not -length <= padding_idx < length:
+        raise (AssertionError if function == "embedding" else RuntimeError)(
+            f"{function}: padding_idx must lie in [{-length}, {length}), but is {padding_idx}"
+        )
+    return padding_idx + length if padding_idx < 0 else padding_idx
+
+
+def limit_norms(weight: Tensor, rows: Tensor, max_norm: float, norm_type: float) -> None:
     """Scales down, in place, each of these rows whose norm exceeds `max_norm`."""
     if rows.numel() == 0 or weight.numel() == 0:
         return
@@ -100,7 +112,7 @@ def _limit_norms(weight: Tensor, rows: Tensor, max_norm: float, norm_type: float
     norms = torch.linalg.vector_norm(vectors, norm_type, 1, keepdim=True, dtype=wide)
     too_long = (norms > max_norm) & (rows >= 0).unsqueeze(1)
     scaled = vectors * torch.where(too_long, max_norm / (norms + 1e-7), 1)
-    weight.index_copy_(0, rows.clamp_min(0), scaled.to(weight.dtype))
+    call("index_copy_", weight, 0, rows.clamp_min(0), scaled.to(weight.dtype), False)
 
 
 def _take_csr(

@@ -34,6 +34,22 @@ def call(name: str, *args: Any) -> Tensor:
     return result
 
 
+def call_for_pair(name: str, *args: Any) -> tuple[Tensor, Tensor]:
+    first, second = call(name, *args)
+    return first, second
+
+
+class BadIndexError(IndexError, RuntimeError):
+    """torch's scatters raise one type or the other, depending on the op and its input's shape."""
+
+
+def call_indexed(name: str, *args: Any) -> Tensor:
+    try:
+        return call(name, *args)
+    except IndexError as error:
+        raise BadIndexError(*error.args) from None
+
+
 @functools.cache
 def _bare_operator(name: str) -> Any:
     """Without its Python wrapper, which takes a tenth of a small call. Dynamo cannot trace this."""

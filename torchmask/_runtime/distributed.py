@@ -4,10 +4,11 @@ Dropout works on each shard where it lies, at the shard's place in the random st
 that fuse it with others are taken apart. The rest work on replicas.
 """
 
+import functools
 import hashlib
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -47,7 +48,13 @@ def _on_replicas(name: str, args: tuple[Any, ...]) -> Tensor:
     if any(mesh != meshes[0] for mesh in meshes):
         raise RuntimeError(f"{name}: DTensor arguments must share one device mesh")
     result = _call_locally(name, *pytree.tree_map_only(DTensor, lambda t: t.full_tensor(), args))
-    return DTensor.from_local(result, meshes[0], [Replicate()] * meshes[0].ndim, run_check=False)
+    replicated = functools.partial(
+        DTensor.from_local,
+        device_mesh=meshes[0],
+        placements=[Replicate()] * meshes[0].ndim,
+        run_check=False,
+    )
+    return cast(Tensor, pytree.tree_map(replicated, result))
 
 
 def _dropout(

@@ -27,7 +27,8 @@ constexpr Offset kNowhere = ~Offset{0};
 struct LocateEach {
   template <class Op, class Offset>
   __device__ static void locate(const Op& op, Offset first, Offset (&sources)[kBatch]) {
-    const Offset numel = op.numel, inner = op.inner.value(), axis = op.indices.axis.value();
+    const Offset numel = op.numel, inner = op.inner.value(), rows = op.indices.rows;
+    const Offset step = op.indices.aligned ? op.indices.step.value() * inner : inner;
     decltype(op.index(0)) index[kBatch];
 #pragma unroll
     for (int u = 0; u < kBatch; ++u) {
@@ -35,15 +36,16 @@ struct LocateEach {
       if (op.outer > 1) {
         const auto [o, within] = op.count.divide(j);
         j = within;
-        column += o * axis * inner;
+        column += o * rows * inner;
       }
+      if (op.indices.aligned) column += op.indices.origin(j) * inner;
       index[u] = op.index(j);
       sources[u] = column;
     }
 #pragma unroll
     for (int u = 0; u < kBatch; ++u) {
       const int64_t row = op.indices.resolve(index[u]);
-      sources[u] = row == kNoRow ? kNowhere<Offset> : sources[u] + Offset(row) * inner;
+      sources[u] = row == kNoRow ? kNowhere<Offset> : sources[u] + Offset(row) * step;
     }
   }
 };
@@ -59,9 +61,11 @@ struct LocateRows {
     const uint32_t last = lesser<uint32_t>(begin + kBatch * kWarp, op.numel) - 1;
     const auto [first_row, skipped] = op.inner.divide(begin);
     const auto [o, j] = op.count.divide(lesser(first_row + lane(), op.inner.divide(last).quotient));
-    const int64_t row = op.indices.resolve(op.index(j));
+    int64_t row = op.indices.resolve(op.index(j));
+    if (op.indices.aligned && row != kNoRow)
+      row = op.indices.origin(j) + row * op.indices.step.value();
     const uint32_t own =
-        row == kNoRow ? kNowhere<uint32_t> : (o * op.indices.axis.value() + row) * op.inner.value();
+        row == kNoRow ? kNowhere<uint32_t> : (o * op.indices.rows + row) * op.inner.value();
 #pragma unroll
     for (int u = 0; u < kBatch; ++u) {
       const auto [owner, column] = op.inner.divide(skipped + u * kWarp + lane());
@@ -103,7 +107,7 @@ __global__ __launch_bounds__(kThreads) void gather_kernel(
 
 template <class T, class Index, class Map>
 void launch_gather(const job::Gather& job, const Queue& queue) {
-  const int64_t count = job.indices.count, axis = job.indices.axis.value();
+  const int64_t count = job.indices.count;
   const Gather<T, Index, Map> op{job.outer,
                                  job.outer * count * job.inner,
                                  Divider(job.inner),
@@ -115,7 +119,7 @@ void launch_gather(const job::Gather& job, const Queue& queue) {
                                  Operand<T>(job.output)};
   auto kernel = gather_kernel<T, Index, Map, int64_t, LocateEach>;
   if constexpr (std::is_same_v<Map, Flat>) {
-    if (job.outer * greater(count, axis) * job.inner <= INT32_MAX) {
+    if (job.outer * greater(count, job.indices.rows) * job.inner <= INT32_MAX) {
       kernel = LocateRows::serves(job.inner) ? gather_kernel<T, Index, Map, uint32_t, LocateRows>
                                              : gather_kernel<T, Index, Map, uint32_t, LocateEach>;
     }
@@ -125,7 +129,7 @@ void launch_gather(const job::Gather& job, const Queue& queue) {
 
 __global__ __launch_bounds__(kThreads) void resolve_kernel(const job::Resolve job) {
   const int64_t j = grid_thread();
-  if (j < job.indices.count) job.rows[j] = job.indices.row(j);
+  if (j < job.indices.count) job.rows.set(j, job.indices.row(j));
 }
 
 }  // namespace

@@ -1,6 +1,4 @@
-// A file of its own, so that CUB compiles beside the other kernels.
-#include "sort.h"
-
+// Sorting members into groups, and converting between the groups' ids and their offsets.
 #include <cub/device/device_radix_sort.cuh>
 
 #include "../support/launch.cuh"
@@ -8,37 +6,57 @@
 namespace torchmask::cuda {
 namespace {
 
-template <class Number>
-__global__ __launch_bounds__(kThreads) void list_rows_kernel(const Indices indices, Number* rows,
-                                                             Number* order) {
-  const int64_t j = grid_thread();
-  if (j >= indices.count) return;
-  const int64_t row = indices.row(j);
-  rows[j] = row == kNoRow ? indices.axis.value() : row;
-  order[j] = j;
+__global__ __launch_bounds__(kThreads) void number_members_kernel(const Integers members,
+                                                                  int64_t count) {
+  for (int u = 0; u < 4; ++u) {
+    const int64_t j = vector_start<4, 1>(u);
+    if (j < count) members.set(j, j);
+  }
+}
+
+// Only the bits that `size` needs are sorted. Those of kNoRow are all ones, which no id has.
+template <class Id>
+void sort(const job::Sort& job, const Queue& queue) {
+  Id* members = queue.scratch<Id>(job.members);
+  launch(queue, number_members_kernel, ceil_div(job.members, 4 * kThreads),
+         Integers{members, job.ids.wide}, job.members);
+  size_t bytes = 0;
+  const auto sort_pairs = [&](void* storage) {
+    check(cub::DeviceRadixSort::SortPairs(
+        storage, bytes, static_cast<const Id*>(job.ids.data), static_cast<Id*>(job.keys.data),
+        members, static_cast<Id*>(job.order.data), static_cast<Id>(job.members), 0,
+        64 - __builtin_clzll(job.size | 1), queue.stream));
+  };
+  sort_pairs(nullptr);  // Only sets `bytes`.
+  sort_pairs(queue.allocate(bytes));
+}
+
+__global__ __launch_bounds__(kThreads) void find_offsets_kernel(const job::FindOffsets job) {
+  const int64_t g = grid_thread();
+  if (g <= job.size) job.offsets.set(g, count_below(job.keys, job.members, g));
+}
+
+__global__ __launch_bounds__(kThreads) void find_ids_kernel(const job::FindIds job) {
+  const int64_t i = grid_thread();
+  if (i <= job.size) job.copy_offset(i);
+  if (i < job.members) job.ids.set(i, job.id_of(i));
 }
 
 }  // namespace
 
-template <class Number>
-SortedRows<Number> sort_rows(const Indices& indices, const Queue& queue) {
-  const Number n = indices.count;
-  cub::DoubleBuffer<Number> rows(queue.scratch<Number>(n), queue.scratch<Number>(n));
-  cub::DoubleBuffer<Number> order(queue.scratch<Number>(n), queue.scratch<Number>(n));
-  launch(queue, list_rows_kernel<Number>, ceil_div(n, kThreads), indices, rows.Current(),
-         order.Current());
-
-  const int bits = 64 - __builtin_clzll(indices.axis.value());
-  size_t bytes = 0;
-  const auto sort = [&](void* storage) {
-    check(cub::DeviceRadixSort::SortPairs(storage, bytes, rows, order, n, 0, bits, queue.stream));
-  };
-  sort(nullptr);  // Only sets `bytes`.
-  sort(queue.allocate(bytes));
-  return {rows.Current(), order.Current()};
+template <>
+void run(const job::Sort& job, const Queue& queue) {
+  job.ids.wide ? sort<uint64_t>(job, queue) : sort<uint32_t>(job, queue);
 }
 
-template SortedRows<uint32_t> sort_rows(const Indices&, const Queue&);
-template SortedRows<uint64_t> sort_rows(const Indices&, const Queue&);
+template <>
+void run(const job::FindOffsets& job, const Queue& queue) {
+  launch(queue, find_offsets_kernel, ceil_div(job.size + 1, kThreads), job);
+}
+
+template <>
+void run(const job::FindIds& job, const Queue& queue) {
+  launch(queue, find_ids_kernel, ceil_div(greater(job.size + 1, job.members), kThreads), job);
+}
 
 }  // namespace torchmask::cuda

@@ -1,4 +1,5 @@
 // Spreading values over the trues of their masks: scatter, decompress and unmask.
+#include "../support/floats.cuh"
 #include "../support/stage.cuh"
 #include "../support/warp.cuh"
 
@@ -17,9 +18,29 @@ struct Merge {
   Operand<T> output;
 };
 
+// What a position gets, from its background and its value.
+struct Replace {
+  static constexpr bool kReadsBackground = false;
+
+  template <class T>
+  __device__ static T apply(T, T value) {
+    return value;
+  }
+};
+
+template <class Type>
+struct Add {
+  static constexpr bool kReadsBackground = true;
+
+  __device__ static BitsOf<Type> apply(BitsOf<Type> background, BitsOf<Type> value) {
+    const typename Type::F sum[1] = {plus(Type::widen(background), Type::widen(value))};
+    return narrow<Type>(sum).get(0);
+  }
+};
+
 // A warp writes one slice of the output. The masks are disjoint, so the values of all sources for
 // that slice fit one buffer in shared memory, and all of their loads are in flight at once.
-template <class T, class Map, int kSources>
+template <class T, class Map, int kSources, class Write>
 __global__ __launch_bounds__(kThreads) void merge_kernel(
     const __grid_constant__ Merge<T, Map, kSources> op, const WarpGrid grid) {
   constexpr int N = kPerVector<T>, kVectors = kSlice<T> / (kWarp * N);
@@ -75,7 +96,7 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(
       unchanged |= 1u << u;
     } else if (!op.background.data) {
       merged[u] = Vec<T>::all(element_of<T>(op.constant));
-    } else if (bits != low_bits(N)) {
+    } else if (Write::kReadsBackground || bits != low_bits(N)) {
       merged[u] = op.background.load(origin + offset, greater(0, lesser(N, length - offset)));
     }
   }
@@ -98,14 +119,16 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(
     }
 #pragma unroll
     for (int e = 0; e < N; ++e) {
-      if (owners[e]) merged[u].set(e, stage[(owners[e] >> 16) + __popc(owners[e] & low_bits(e))]);
+      if (!owners[e]) continue;
+      const T value = stage[(owners[e] >> 16) + __popc(owners[e] & low_bits(e))];
+      merged[u].set(e, Write::apply(merged[u].get(e), value));
     }
     const int valid = unchanged >> u & 1 ? 0 : greater(0, lesser(N, length - offset));
     op.output.store(origin + offset, valid, merged[u]);
   }
 }
 
-template <class T, class Map, int kSources>
+template <class T, class Map, int kSources, class Write = Replace>
 void launch_merge(const job::Merge& job, const Queue& queue) {
   Merge<T, Map, kSources> op{job.outer,
                              job.sources[0].mask.numel,
@@ -116,13 +139,18 @@ void launch_merge(const job::Merge& job, const Queue& queue) {
                              Operand<T>(job.output)};
   for (int s = 0; s < job.count; ++s) op.sources[s] = job.sources[s];
   const WarpGrid grid(op.outer, op.numel, kSlice<T>);
-  launch(queue, merge_kernel<T, Map, kSources>, grid.blocks(), op, grid);
+  launch(queue, merge_kernel<T, Map, kSources, Write>, grid.blocks(), op, grid);
 }
 
 }  // namespace
 
 template <>
 void run(const job::Merge& job, const Queue& queue) {
+  if (job.adds) {
+    return with_number(*job.adds, [&](auto type) {
+      launch_merge<BitsOf<decltype(type)>, Flat, 1, Add<decltype(type)>>(job, queue);
+    });
+  }
   with_element(job.element_size, [&](auto element) {
     with_map(all_flat(job.background.view), [&](auto map) {
       using T = decltype(element);

@@ -1,4 +1,4 @@
-// The real types: how each is stored, and the type F that its arithmetic runs in.
+// The types of numbers: how each is stored, and the type F that its arithmetic runs in.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -36,6 +36,13 @@ struct Native {
 using Float = Native<uint32_t, float>;
 using Double = Native<uint64_t, double>;
 
+template <class Signed>
+struct Integer {
+  using Bits = std::make_unsigned_t<Signed>;
+  using F = int64_t;
+  __device__ static F widen(Bits bits) { return static_cast<Signed>(bits); }
+};
+
 template <class Type>
 using BitsOf = typename Type::Bits;
 
@@ -47,11 +54,18 @@ __device__ Vec<BitsOf<Type>, N> narrow(const typename Type::F (&values)[N]) {
 #pragma unroll
     for (int e = 0; e < N; e += 2) vec.words[e / 2] = Type::narrow(values[e], values[(e + 1) % N]);
   } else {
+    using Exact =
+        std::conditional_t<std::is_integral_v<typename Type::F>, BitsOf<Type>, typename Type::F>;
 #pragma unroll
-    for (int e = 0; e < N; ++e) vec.set(e, bit_cast<BitsOf<Type>>(values[e]));
+    for (int e = 0; e < N; ++e) vec.set(e, bit_cast<BitsOf<Type>>(static_cast<Exact>(values[e])));
   }
   return vec;
 }
+
+// The type in which a Type's F is stored.
+template <class Type, class F = typename Type::F>
+using Accumulator = std::conditional_t<std::is_integral_v<F>, Integer<int64_t>,
+                                       std::conditional_t<sizeof(F) == 4, Float, Double>>;
 
 template <class Body>
 void with_real(Real type, const Body& body) {
@@ -64,6 +78,24 @@ void with_real(Real type, const Body& body) {
       return body(Float{});
     default:
       return body(Double{});
+  }
+}
+
+template <class Body>
+void with_number(Number type, const Body& body) {
+  switch (type) {
+    case Number::kHalf:
+      return body(Half{});
+    case Number::kBFloat16:
+      return body(BFloat16{});
+    case Number::kFloat:
+      return body(Float{});
+    case Number::kDouble:
+      return body(Double{});
+    case Number::kInt32:
+      return body(Integer<int32_t>{});
+    default:
+      return body(Integer<int64_t>{});
   }
 }
 

@@ -12,17 +12,18 @@ const decltype(embed) embed("_embed");
 
 namespace {
 
-constexpr auto kResolved = static_cast<int64_t>(IndexMode::kFill);
-
 Tensor sum_by_row(const Tensor& grad, const Tensor& rows, Shape shape, int64_t mode,
                   bool take_mean) {
-  if (!take_mean) return sum_rows(grad, rows, shape, 0, 1, mode, /*deterministic=*/true);
+  const auto sum = [&](const Tensor& terms, Shape result, bool deterministic) {
+    return sum_rows(terms, rows, {}, {}, result, 0, 1, {}, mode, deterministic, false, "embedding");
+  };
+  if (!take_mean) return sum(grad, shape, /*deterministic=*/true);
   const Tensor ones = at::ones_symint(rows.sym_sizes(), grad.options().dtype(at::kDouble));
-  const Tensor uses = sum_rows(ones, rows, shape[0], 0, 1, mode, false).clamp_min(1);
+  const Tensor uses = sum(ones, shape[0], false).clamp_min(1);
   // torch promotes no float8 type.
   const ScalarType wide =
       grad.element_size() == 1 ? at::kFloat : c10::promoteTypes(grad.scalar_type(), at::kFloat);
-  const Tensor sums = sum_rows(grad.to(wide), rows, shape, 0, 1, mode, true);
+  const Tensor sums = sum(grad.to(wide), shape, true);
   return sums.div(uses.to(wide).unsqueeze(1)).to(grad.scalar_type());
 }
 
@@ -43,7 +44,7 @@ Tensor sparse_sum_by_row(const Tensor& grad, const Tensor& rows, Shape shape, bo
 
 Tensor embed_kernel(const Tensor& weight, const Tensor& index, int64_t mode, bool check, int64_t,
                     bool, bool) {
-  return gather_kernel(weight, index, 0, 1, mode, 0, check, "embedding");
+  return gather_kernel(weight, index, {}, 0, 1, {}, mode, 0, check, "embedding");
 }
 
 Tensor embed_autograd(const Tensor& weight, const Tensor& index, int64_t mode, bool check,

@@ -1,4 +1,4 @@
-#include "primitives.h"
+#include "index.h"
 
 namespace torchmask {
 
@@ -19,16 +19,50 @@ Tensor prepare_index(const char* op, const char* name, const Tensor& index, cons
   return convert(index.detach(), data.options().dtype(wanted));
 }
 
-CheckedIndices::CheckedIndices(const Backend& backend, const Tensor& index, int64_t length,
-                               IndexMode mode, bool check)
+Lookup::Lookup(const char* op, const char* name, const Tensor& given, const Tensor& data,
+               const SymInt& length, IndexMode given_mode, bool check)
+    : index(prepare_index(op, name, given, data,
+                          given_mode == IndexMode::kClip || given_mode == IndexMode::kWrap)),
+      mode(static_cast<int64_t>(given_mode)) {
+  if (index.scalar_type() == at::kInt || index.scalar_type() == at::kLong) return;
+  index = resolve(index, length, mode, check, op);
+  mode = kResolved;
+}
+
+int64_t wrap_dim(const char* op, const Tensor& input, int64_t dim) {
+  const int64_t dims = greater<int64_t>(1, input.dim());
+  TORCH_CHECK_INDEX(dim >= -dims && dim < dims, op, ": dim must lie in [", -dims, ", ", dims,
+                    ") for an input of shape ", input.sym_sizes(), ", but is ", dim);
+  return dim < 0 ? dim + dims : dim;
+}
+
+Integers integers_of(const Tensor& tensor, int64_t first) {
+  if (!tensor.defined()) return {};
+  TORCH_INTERNAL_ASSERT(tensor.is_contiguous());
+  return {static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())) +
+              first * tensor.element_size(),
+          tensor.scalar_type() == at::kLong};
+}
+
+CheckedIndices::CheckedIndices(const Backend& backend, const Tensor& index, at::IntArrayRef block,
+                               OptionalDim along, IndexMode mode, bool check)
     : backend_(backend), index_(index.contiguous()) {
   const ScalarType dtype = index.scalar_type();
   const IndexType type = dtype == at::kInt      ? IndexType::kInt32
                          : dtype == at::kLong   ? IndexType::kInt64
                          : dtype == at::kUInt64 ? IndexType::kUInt64
                                                 : IndexType::kDouble;
-  indices = {index_.const_data_ptr(), type, index_.numel(), mode, Divider(length), nullptr};
-  if ((mode == IndexMode::kRaise || mode == IndexMode::kRaiseIfNegative) && backend.raises(check)) {
+  const Axis axis(block, along.value_or(0), along ? 1 : block.size());
+  indices = {index_.const_data_ptr(), type, index_.numel(), mode, Divider(axis.length), nullptr};
+  if (along) {
+    indices.rows = axis.outer * axis.length * axis.inner;
+    indices.aligned = true;
+    indices.per_batch = Divider(index.size(*along) * axis.inner);
+    indices.step = Divider(axis.inner);
+  }
+  const bool may_be_bad =
+      mode != IndexMode::kClip && mode != IndexMode::kWrap && mode != IndexMode::kFill;
+  if (may_be_bad && indices.count > 0 && backend.raises(check)) {
     mailbox_ = backend.mailbox(sizeof(IndexFault) / sizeof(int64_t));
     indices.fault = new (mailbox_.data_ptr()) IndexFault{};
   }
@@ -36,11 +70,32 @@ CheckedIndices::CheckedIndices(const Backend& backend, const Tensor& index, int6
 
 std::optional<std::string> CheckedIndices::find_bad_index(
     c10::function_ref<void()> meanwhile) const {
+  if (!indices.fault) meanwhile();
   if (!indices.fault || !backend_.read_counts(&indices.fault->raised, 0, 1, meanwhile)[0])
     return {};
   const int64_t index = indices.fault->index;
   return indices.type == IndexType::kUInt64 ? std::to_string(static_cast<uint64_t>(index))
                                             : std::to_string(index);
+}
+
+void CheckedIndices::raise_if_bad(std::string_view op, c10::function_ref<void()> meanwhile) const {
+  const auto bad = find_bad_index(meanwhile);
+  TORCH_CHECK_INDEX(!bad || indices.mode != IndexMode::kRaiseUnlessNoRow, op, ": id ", *bad,
+                    " is neither -1 nor one of ", indices.axis.value(), " groups");
+  TORCH_CHECK_INDEX(!bad, op, ": index ", *bad, " is out of range for an axis of length ",
+                    indices.axis.value());
+}
+
+Tensor CheckedIndices::to_ids(ScalarType dtype) const {
+  Tensor ids = allocate(SymInt(indices.count), index_.options().dtype(dtype));
+  const job::Resolve job{indices, integers_of(ids)};
+  if (indices.count > 0) backend_.run(&job);
+  return ids;
+}
+
+ScalarType id_dtype(const SymInt& members, const SymInt& size) {
+  const auto fits = [](const SymInt& n) { return TORCH_GUARD_OR_FALSE(n.sym_lt(INT32_MAX)); };
+  return fits(members) && fits(size) ? at::kInt : at::kLong;
 }
 
 }  // namespace torchmask

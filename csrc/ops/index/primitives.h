@@ -1,3 +1,11 @@
+// The primitives over indices. Errors name the function `op`, and `mode` is an IndexMode.
+//
+// An index runs over `dims` dims of a tensor from `dim`. With `along`, it has that many dims
+// itself, and is aligned as in torch.gather: its values are coordinates on its dim `along`.
+//
+// Ids are a vector of int32 or int64 that has been checked: each is a row, or kNoRow. Their `sort`,
+// of the same dtype, is what a Groups holds: size + 1 offsets, then the members in the order of
+// their groups, unless that is 0, 1, 2...
 #pragma once
 
 #include "../support/backend.h"
@@ -8,24 +16,44 @@
 
 namespace torchmask {
 
-// Errors name the function `op`. `mode` is an IndexMode.
+using OptionalDim = std::optional<int64_t>;
+
+// The mode in which ids are read.
+constexpr auto kResolved = static_cast<int64_t>(IndexMode::kFill);
 
 // The int64 row that each index names on an axis of this length, or kNoRow.
 extern const Operator<Tensor(const Tensor& index, SymInt length, int64_t mode, bool check,
                              std::string_view op)>
     resolve;
 
-// The index, int32 or int64, runs over `dims` dims of the input from `dim` and takes their place.
-extern const Operator<Tensor(const Tensor& input, const Tensor& index, int64_t dim, int64_t dims,
-                             int64_t mode, const Scalar& fill, bool check, std::string_view op)>
+// The same as ids, for an index over a block of this shape.
+extern const Operator<Tensor(const Tensor& index, Shape block, OptionalDim along, int64_t mode,
+                             ScalarType dtype, bool check, std::string_view op)>
+    to_ids;
+
+// These two return ids and their sort.
+extern const Operator<std::tuple<Tensor, Tensor>(const Tensor& index, SymInt size, ScalarType dtype,
+                                                 bool check)>
+    group_by_ids;
+extern const Operator<std::tuple<Tensor, Tensor>(const Tensor& offsets, SymInt members,
+                                                 ScalarType dtype, bool check, std::string_view op)>
+    group_by_offsets;
+
+// The index, int32 or int64, takes the place of the dims that it runs over.
+extern const Operator<Tensor(const Tensor& input, const Tensor& index, const OptionalTensor& sort,
+                             int64_t dim, int64_t dims, OptionalDim along, int64_t mode,
+                             const Scalar& fill, bool check, std::string_view op)>
     gather;
 
-Tensor gather_kernel(const Tensor& input, const Tensor& index, int64_t dim, int64_t dims,
-                     int64_t mode, const Scalar& fill, bool check, std::string_view op);
+Tensor gather_kernel(const Tensor& input, const Tensor& index, const OptionalTensor& sort,
+                     int64_t dim, int64_t dims, OptionalDim along, int64_t mode, const Scalar& fill,
+                     bool check, std::string_view op);
 
-// The adjoint of `gather`, whose input had `shape`.
-extern const Operator<Tensor(const Tensor& input, const Tensor& index, Shape shape, int64_t dim,
-                             int64_t dims, int64_t mode, bool deterministic)>
+// `base` plus the adjoint of a `gather` whose input had `shape`.
+extern const Operator<Tensor(const Tensor& input, const Tensor& index, const OptionalTensor& sort,
+                             const OptionalTensor& base, Shape shape, int64_t dim, int64_t dims,
+                             OptionalDim along, int64_t mode, bool deterministic, bool check,
+                             std::string_view op)>
     sum_rows;
 
 // A gather of rows with embedding's gradient. `padding` is a row or kNoRow.
@@ -33,31 +61,18 @@ extern const Operator<Tensor(const Tensor& weight, const Tensor& index, int64_t 
                              int64_t padding, bool scale_grad_by_freq, bool sparse)>
     embed;
 
-// Checks an index, and brings it to the device of `data` and to one of the IndexTypes.
-Tensor prepare_index(const char* op, const char* name, const Tensor& index, const Tensor& data,
-                     bool may_float);
+// `base`, with slice j of `values` at row ids[j] along `dim`. The last of several wins.
+extern const Operator<Tensor(const Tensor& base, int64_t dim, const Tensor& ids,
+                             const Tensor& values)>
+    put_rows;
 
-// Indices that have been resolved already: each is a row of an axis of this length, or kNoRow.
-inline Indices resolved_indices(const Tensor& rows, int64_t length) {
-  return {rows.const_data_ptr(), IndexType::kInt64, rows.numel(),
-          IndexMode::kFill,      Divider(length),   nullptr};
-}
+// These two are for a contiguous target that can_write_directly. Only the first has a derivative.
+void sum_rows_in_place(const Tensor& target, const Tensor& input, const Tensor& index, int64_t dim,
+                       int64_t dims, OptionalDim along, int64_t mode, bool check,
+                       std::string_view op);
+void put_rows_in_place(const Tensor& target, int64_t dim, const Tensor& ids, const Tensor& values);
 
-// A job's Indices, with the memory that holds them and receives a bad one.
-class CheckedIndices {
- public:
-  CheckedIndices(const Backend& backend, const Tensor& index, int64_t length, IndexMode mode,
-                 bool check);
-
-  // Call after the job has been enqueued. If bad indices are to be raised, this syncs and returns
-  // one, if any.
-  std::optional<std::string> find_bad_index(c10::function_ref<void()> meanwhile = [] {}) const;
-
-  Indices indices;
-
- private:
-  const Backend& backend_;
-  Tensor index_, mailbox_;
-};
+// The narrowest dtype for the ids and the sort of these many members and groups.
+ScalarType id_dtype(const SymInt& members, const SymInt& size);
 
 }  // namespace torchmask

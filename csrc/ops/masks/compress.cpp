@@ -1,5 +1,5 @@
 // The primitives that give one output for each true of a mask.
-#include "../index/primitives.h"
+#include "../index/index.h"
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
 #include "primitives.h"
@@ -103,7 +103,7 @@ Tensor compress_autograd(const Tensor& input, const Tensor& packed, int64_t dim,
       "Compress", input, packed, forward,
       [&](const Tensors& t) { return compress(t[0], packed, dim, dims, size, Scalar(0)); },
       [=](const Gradient& g) -> Tensors {
-        return {merge(g.of_result(), g.saved[0], {}, 0, dim, mask_shape, kAnyCount, false)};
+        return {merge(g.of_result(), g.saved[0], {}, 0, dim, mask_shape, kAnyCount, false, false)};
       });
 }
 

@@ -32,6 +32,11 @@ void check_enough(int64_t count, int64_t rows, int64_t inner) {
               " elements, but source fills only ", rows);
 }
 
+void check_one_each(int64_t count, int64_t rows) {
+  TORCH_CHECK(count == rows, "masked_put: the mask selects ", count,
+              " slices, so values must have that many or one, but has ", rows);
+}
+
 void enforce_counts(const Backend& backend, TensorList values, const Tensor& packed, int64_t dim,
                     at::IntArrayRef mask_shape, CountRule rule, bool check,
                     c10::function_ref<void()> meanwhile) {
@@ -57,6 +62,7 @@ void enforce_counts(const Backend& backend, TensorList values, const Tensor& pac
   const auto counts = backend.read_counts(&packed_view(packed, numel).count(),
                                           PackedMask::buffer_size(numel), masks, meanwhile);
   if (rule == kEnough) return check_enough(counts[0], given, inner);
+  if (rule == kOneEach) return check_one_each(counts[0], given);
   for (int64_t k = 0; k < masks; ++k) {
     TORCH_CHECK(counts[k] == values[k].size(dim), "unmask: masks[", k, "] wins ", counts[k],
                 " positions, but values[", k, "] has ", values[k].size(dim), " slices along dim ",

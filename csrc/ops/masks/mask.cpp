@@ -13,6 +13,22 @@ Mask::Mask(const char* op, const Tensor& tensor, OptionalShape packed_shape, c10
               "with the data, which is on ", device, ", but it is on ", tensor.device());
 }
 
+int64_t Mask::place_on(const char* op, const Tensor& input, int64_t dim) const {
+  const int64_t dims = shape_.size(), first = dim < 0 ? dim + input.dim() : dim;
+  TORCH_CHECK_INDEX(first >= 0 && first <= input.dim(), op, ": dim ", dim,
+                    " is out of range for an input of shape ", input.sym_sizes());
+  TORCH_CHECK_INDEX(
+      first + dims <= input.dim() && equal(shape(), input.sym_sizes().slice(first, dims)), op,
+      ": the mask's shape ", shape(), " does not match the input's shape ", input.sym_sizes(),
+      " from dim ", dim);
+  return first;
+}
+
+void Mask::extend(int64_t dims) {
+  shape_.append(dims, 1);
+  for (; dims > 0 && !is_packed(tensor_); --dims) tensor_ = tensor_.unsqueeze(-1);
+}
+
 void Mask::collapse() {
   if (is_packed(tensor_)) return;
   for (size_t d = 0; d < shape_.size(); ++d) {

@@ -1,7 +1,7 @@
 // The primitive that spreads values over the trues of masks.
 #include <ATen/LegacyVmapTransforms.h>
 
-#include "../index/primitives.h"
+#include "../index/terms.h"
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
 #include "../support/in_place.h"
@@ -20,22 +20,50 @@ bool is_one_value(const Tensor& tensor) {
   return tensor.numel() > 1;
 }
 
+// Single elements are added in the tile kernel. Rows are a reduction with one member to a group.
+void run_addition(const Backend& backend, const Tensor& values, const Tensor& packed, Tensor base,
+                  int64_t dim, const Axis& axis, const Tensor& output) {
+  const ScalarType dtype = output.scalar_type();
+  if (!moves_by_tile(axis, axis.inner) || reduced_as(dtype) != dtype || output.is_complex()) {
+    const Tensor rows = positions(packed, SymInt(axis.length), values.size(dim), kNoRow, true);
+    return Terms(dtype, axis.outer, axis.inner, values)
+        .reduce(backend, Grouping::of_distinct(rows, axis.length), Reduction::kSum, base, true,
+                output);
+  }
+  if (!base.is_contiguous()) base = output.copy_(base);
+  const Tensor terms = is_one_value(values) ? values : values.contiguous();
+  job::Merge job{static_cast<int>(output.element_size()),
+                 axis.outer,
+                 1,
+                 {},
+                 {view_of(base)},
+                 output.data_ptr(),
+                 number_of(dtype)};
+  job.sources[0] = {packed_view(packed, axis.length), terms.const_data_ptr(), terms.size(dim),
+                    is_one_value(terms)};
+  backend.run(&job);
+}
+
 // Each job after the first works in place on the output.
 void run_merge(const Backend& backend, TensorList given, const Tensor& packed, const Tensor& base,
-               const Scalar& fill, int64_t dim, int64_t dims, const Tensor& output) {
+               const Scalar& fill, int64_t dim, int64_t dims, bool adds, const Tensor& output) {
   if (output.numel() == 0) return;
   const Axis axis(output.sizes(), dim, dims);
+  if (adds) return run_addition(backend, given[0], packed, base, dim, axis, output);
   Widening wide(output.element_size(), axis.inner);
   wide.allow_for(view_of(base));
   wide.allow_for(view_of(output));
   Tensors values;
+  bool repeats_a_slice = false;  // Only a gather can read that as it is.
   for (const Tensor& tensor : given) {
-    values.push_back(is_one_value(tensor) ? tensor : tensor.contiguous());
+    const bool repeats = tensor.size(dim) > 1 && tensor.stride(dim) == 0;
+    repeats_a_slice |= repeats && !is_one_value(tensor);
+    values.push_back(repeats || is_one_value(tensor) ? tensor : tensor.contiguous());
     wide.allow_for(view_of(values.back()));
   }
   job::Background background{wide(view_of(base)), constant_of(fill, output.scalar_type())};
 
-  const bool by_tile = moves_by_tile(axis, wide.inner());
+  const bool by_tile = moves_by_tile(axis, wide.inner()) && !repeats_a_slice;
   const int64_t masks = values.size(), batch = by_tile ? job::Merge::kMaxSources : 1;
   for (int64_t first = 0; first < masks; first += batch) {
     if (by_tile) {
@@ -66,14 +94,15 @@ void run_merge(const Backend& backend, TensorList given, const Tensor& packed, c
 }
 
 Tensor merge_kernel(TensorList values, const Tensor& packed, const OptionalTensor& base,
-                    const Scalar& fill, int64_t dim, Shape mask_shape, int64_t rule, bool check) {
+                    const Scalar& fill, int64_t dim, Shape mask_shape, int64_t rule, bool check,
+                    bool adds) {
   Tensor output =
       allocate(replace_dims(values[0].sym_sizes(), dim, 1, mask_shape), values[0].options());
   if (output.is_meta()) return output;
   const Backend backend(output.device());
   // A merge stays in bounds whatever the counts, and on an error nobody sees its output.
   enforce_counts(backend, values, packed, dim, concrete(mask_shape), CountRule(rule), check, [&] {
-    run_merge(backend, values, packed, base.value_or(Tensor()), fill, dim, mask_shape.size(),
+    run_merge(backend, values, packed, base.value_or(Tensor()), fill, dim, mask_shape.size(), adds,
               output);
   });
   return output;
@@ -81,7 +110,7 @@ Tensor merge_kernel(TensorList values, const Tensor& packed, const OptionalTenso
 
 template <class Forward>
 Tensor with_derivatives(TensorList values, const Tensor& packed, const Tensor& base, int64_t dim,
-                        Shape mask_shape, int64_t rule, const Forward& forward) {
+                        Shape mask_shape, int64_t rule, bool adds, const Forward& forward) {
   Tensors inputs{base};
   ShapeVector sizes;
   for (const Tensor& tensor : values) {
@@ -93,7 +122,10 @@ Tensor with_derivatives(TensorList values, const Tensor& packed, const Tensor& b
     const int64_t masks = sizes.size(), dims = shape.size();
     const SymInt words = PackedMask::buffer_size(product(shape));
     Tensors grads(1 + masks);
-    if (g.wanted[0] && masks == 1 && rule != kAnyCount) {  // Then every true was overwritten.
+    if (g.wanted[0] && adds) {
+      grads[0] = grad;
+    } else if (g.wanted[0] && masks == 1 &&
+               rule != kAnyCount) {  // Then every true was overwritten.
       ShapeVector broadcast_shape = shape;
       broadcast_shape.append(grad.dim() - dim - dims, 1);
       grads[0] = fill(grad, all, broadcast_shape, 0, {}, false);
@@ -103,7 +135,7 @@ Tensor with_derivatives(TensorList values, const Tensor& packed, const Tensor& b
         zeros.push_back(
             expanded_zeros(replace_dims(grad.sym_sizes(), dim, dims, size), grad.options()));
       }
-      grads[0] = merge(zeros, all, grad, 0, dim, shape, kAnyCount, false);
+      grads[0] = merge(zeros, all, grad, 0, dim, shape, kAnyCount, false, false);
     }
     for (int64_t k = 0; k < masks; ++k) {
       if (!g.wanted[1 + k]) continue;
@@ -116,39 +148,41 @@ Tensor with_derivatives(TensorList values, const Tensor& packed, const Tensor& b
       "Merge", inputs, packed, forward,
       [&](const Tensors& t) {
         return merge(TensorList(t).slice(1), packed, if_defined(t[0]), 0, dim, mask_shape,
-                     kAnyCount, false);
+                     kAnyCount, false, adds);
       },
       pullback);
 }
 
 Tensor merge_autograd(TensorList values, const Tensor& packed, const OptionalTensor& base,
-                      const Scalar& fill, int64_t dim, Shape mask_shape, int64_t rule, bool check) {
-  return with_derivatives(values, packed, base.value_or(Tensor()), dim, mask_shape, rule, [&] {
-    return merge(values, packed, base, fill, dim, mask_shape, rule, check);
-  });
+                      const Scalar& fill, int64_t dim, Shape mask_shape, int64_t rule, bool check,
+                      bool adds) {
+  return with_derivatives(
+      values, packed, base.value_or(Tensor()), dim, mask_shape, rule, adds,
+      [&] { return merge(values, packed, base, fill, dim, mask_shape, rule, check, adds); });
 }
 
 // Vectorised Jacobians use autograd's own vmap, which loops over any op without a list argument.
 Tensor merge_batched(TensorList values, const Tensor& packed, const OptionalTensor& base,
-                     const Scalar& fill, int64_t dim, Shape mask_shape, int64_t rule, bool check) {
+                     const Scalar& fill, int64_t dim, Shape mask_shape, int64_t rule, bool check,
+                     bool adds) {
   Tensors data = values.vec();
   if (base) data.push_back(*base);
   const auto physical = at::MultiBatchVmapTransform::logicalToPhysical(data);
   for (size_t k = 0; k < data.size(); ++k) data[k] = physical[k].tensor();
   return physical[0].getPhysicalToLogicalMap().apply(
       merge(TensorList(data).slice(0, values.size()), packed, base ? data.back() : base, fill,
-            physical[0].getPhysicalDim(dim), mask_shape, rule, check));
+            physical[0].getPhysicalDim(dim), mask_shape, rule, check, adds));
 }
 
 }  // namespace
 
-void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& packed,
-                    Shape mask_shape, CountRule rule, bool check) {
-  with_derivatives(values, packed, target, 0, mask_shape, rule, [&] {
+void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& packed, int64_t dim,
+                    Shape mask_shape, CountRule rule, bool check, bool adds) {
+  with_derivatives(values, packed, target, dim, mask_shape, rule, adds, [&] {
     const Backend backend(target.device());
-    enforce_counts(backend, values, packed, 0, concrete(mask_shape), rule, check);
+    enforce_counts(backend, values, packed, dim, concrete(mask_shape), rule, check);
     mark_changed(target);
-    run_merge(backend, values, packed, target, 0, 0, mask_shape.size(), target);
+    run_merge(backend, values, packed, target, 0, dim, mask_shape.size(), adds, target);
     return target;
   });
 }
@@ -156,7 +190,7 @@ void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& pa
 TORCH_LIBRARY_FRAGMENT(torchmask, library) {
   define_primitive(library,
                    "_merge(Tensor[] values, Tensor packed, Tensor? base, Scalar fill, int dim, "
-                   "SymInt[] mask_shape, int rule, bool check) -> Tensor",
+                   "SymInt[] mask_shape, int rule, bool check, bool adds) -> Tensor",
                    merge_kernel, merge_autograd);
   library.impl("_merge", torch::dispatch(c10::DispatchKey::Batched, merge_batched));
 }

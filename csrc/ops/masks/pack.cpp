@@ -1,5 +1,5 @@
 // Making packed masks, and reading counts from them.
-#include "../index/primitives.h"
+#include "../index/index.h"
 #include "primitives.h"
 
 namespace torchmask {
@@ -69,7 +69,7 @@ Tensor count_before_kernel(const Tensor& packed, SymInt numel, const Tensor& pos
   Tensor prefix_counts = allocate(positions.sym_sizes(), packed.options());
   if (prefix_counts.is_meta() || prefix_counts.numel() == 0) return prefix_counts;
   const Backend backend(prefix_counts.device());
-  const CheckedIndices checked(backend, positions, numel.expect_int() + 1,
+  const CheckedIndices checked(backend, positions, numel.expect_int() + 1, {},
                                IndexMode::kRaiseIfNegative, /*check=*/false);
   const job::CountBefore job{packed_view(packed, numel.expect_int()), checked.indices,
                              prefix_counts.data_ptr<int64_t>()};

@@ -32,14 +32,15 @@ extern const Operator<Tensor(const Tensor& input, const Tensor& packed, int64_t 
     compress;
 
 // What a merge requires of the number of slices in each of its values, compared with its mask's
-// count: nothing; at least as many, checked already; at least as many; exactly as many; and that
-// too with every position covered.
-enum CountRule : int64_t { kAnyCount, kKnownEnough, kEnough, kExact, kExactAndCovering };
+// count: nothing; at least as many, checked already; at least as many; exactly as many, for
+// masked_put and for unmask; and that too with every position covered.
+enum CountRule : int64_t { kAnyCount, kKnownEnough, kEnough, kOneEach, kExact, kExactAndCovering };
 
-// The adjoint of `compress`, for any number of disjoint masks. `base` has the result's shape.
+// The adjoint of `compress`, for any number of disjoint masks. `base` has the result's shape. With
+// `adds`, the values of the only mask are added to it.
 extern const Operator<Tensor(TensorList values, const Tensor& packed, const OptionalTensor& base,
                              const Scalar& fill, int64_t dim, Shape mask_shape, int64_t rule,
-                             bool check)>
+                             bool check, bool adds)>
     merge;
 
 // `mask` is bytes of the input's shape, or packed with a `mask_shape` that broadcasts to it.
@@ -48,8 +49,8 @@ extern const Operator<Tensor(const Tensor& input, const Tensor& mask, Shape mask
     fill;
 
 // These two are for a target that can_write_directly. That of a merge must be contiguous.
-void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& packed,
-                    Shape mask_shape, CountRule rule, bool check);
+void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& packed, int64_t dim,
+                    Shape mask_shape, CountRule rule, bool check, bool adds);
 void fill_in_place(const Tensor& target, const Tensor& mask, Shape mask_shape, const Scalar& number,
                    const Tensor& value);
 
@@ -78,5 +79,6 @@ void enforce_counts(
     at::IntArrayRef mask_shape, CountRule rule, bool check,
     c10::function_ref<void()> meanwhile = [] {});
 void check_enough(int64_t count, int64_t rows, int64_t inner);
+void check_one_each(int64_t count, int64_t rows);
 
 }  // namespace torchmask

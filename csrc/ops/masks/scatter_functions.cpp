@@ -1,4 +1,6 @@
-// The functions that write at the trues of a mask: fill, scatter, decompress and unmask.
+// The functions that write at the trues of a mask: fill, scatter, put, decompress and unmask.
+#include <ATen/ops/scalar_tensor.h>
+
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
 #include "../support/in_place.h"
@@ -15,23 +17,18 @@ ShapeVector result_shape(const char* op, const Tensor& input, const Mask& mask, 
   return shape;
 }
 
-// Each of these two returns `input` when it has changed that in place.
+// Where `input` is changed in place, it is also what is returned.
 
-Tensor fill_masked(const Tensor& input, const Tensor& mask_tensor, OptionalShape packed_shape,
-                   const Scalar& number, const OptionalTensor& tensor, bool in_place) {
-  const char* op = in_place ? "masked_fill_" : "masked_fill";
-  Mask mask(op, mask_tensor, packed_shape, input.device());
+Tensor fill_with(const char* op, const Tensor& input, Mask mask, const FillValue& value,
+                 bool in_place) {
   const ShapeVector shape = result_shape(op, input, mask, in_place);
-  const FillValue value(op, "value", number, tensor, input);
-  value.check_zero_dim(op, "value");
 
   // A byte mask that is read once, in order, is fastest as it is. Any other is packed, which makes
   // it cheaper to read again and to save for backward. A transform may hide that the input needs a
   // gradient.
   mask.collapse();
   const bool read_once = surely_equal(product(mask.shape()), product(shape)) &&
-                         is_surely_contiguous(mask_tensor) &&
-                         (!in_place || is_surely_contiguous(input)) &&
+                         mask.is_contiguous() && (!in_place || is_surely_contiguous(input)) &&
                          !requires_grad({input, value.tensor}) && !is_transforming();
   const Tensor ready = read_once ? mask.on_device() : mask.packed(mask.shape());
   if (in_place && can_write_directly(op, input, {ready, value.tensor})) {
@@ -43,12 +40,36 @@ Tensor fill_masked(const Tensor& input, const Tensor& mask_tensor, OptionalShape
   return in_place ? input.copy_(result) : result;
 }
 
-// `count` is a PackedMask's count, if the host knows it.
-Tensor scatter_masked(const Tensor& input, const Tensor& mask_tensor, OptionalShape packed_shape,
-                      OptionalSize count, const Tensor& source, bool check, bool in_place) {
-  const char* op = in_place ? "masked_scatter_" : "masked_scatter";
+template <bool kInPlace>
+Tensor masked_fill(const Tensor& input, const Tensor& mask_tensor, OptionalShape packed_shape,
+                   const Scalar& number, const OptionalTensor& tensor) {
+  const char* op = kInPlace ? "masked_fill_" : "masked_fill";
+  const Mask mask(op, mask_tensor, packed_shape, input.device());
+  check_dense(op, "input", input);
+  const FillValue value(op, "value", number, tensor, input);
+  value.check_zero_dim(op, "value");
+  return fill_with(op, input, mask, value, kInPlace);
+}
+
+Tensor merge_into(const char* op, const Tensor& input, Shape shape, const Tensor& values,
+                  const Tensor& packed, int64_t dim, Shape mask_shape, CountRule rule, bool check,
+                  bool adds, bool in_place) {
+  if (in_place && can_write_directly(op, input, {values, packed}) && input.is_contiguous()) {
+    merge_in_place(input, values, packed, dim, mask_shape, rule, check, adds);
+    return input;
+  }
+  const Tensor result =
+      merge(values, packed, expand_to(input, shape), 0, dim, mask_shape, rule, check, adds);
+  return in_place ? input.copy_(result) : result;
+}
+
+// Here and below, `count` is a PackedMask's count, if the host knows it.
+template <bool kInPlace>
+Tensor masked_scatter(const Tensor& input, const Tensor& mask_tensor, OptionalShape packed_shape,
+                      OptionalSize count, const Tensor& source, bool check) {
+  const char* op = kInPlace ? "masked_scatter_" : "masked_scatter";
   Mask mask(op, mask_tensor, packed_shape, input.device());
-  const ShapeVector shape = result_shape(op, input, mask, in_place);
+  const ShapeVector shape = result_shape(op, input, mask, kInPlace);
   check_same_device(op, "source", source, input);
   TORCH_CHECK(source.scalar_type() == input.scalar_type(), op,
               ": source must have the input's dtype ", input.scalar_type(), ", but has ",
@@ -72,32 +93,46 @@ Tensor scatter_masked(const Tensor& input, const Tensor& mask_tensor, OptionalSh
       values = values.narrow_symint(0, 0, given * inner);
     values = values.view_symint(replace_dims(shape, 0, rows.size(), given));
   }
-  if (in_place && can_write_directly(op, input, {values, packed}) && input.is_contiguous()) {
-    merge_in_place(input, values, packed, rows, rule, check);
-    return input;
+  return merge_into(op, input, shape, values, packed, 0, rows, rule, check, false, kInPlace);
+}
+
+template <bool kInPlace>
+Tensor masked_put(const Tensor& input, const Tensor& mask_tensor, OptionalShape packed_shape,
+                  OptionalSize count, const Scalar& number, const OptionalTensor& tensor,
+                  int64_t dim, bool accumulate, bool check) {
+  const char* op = kInPlace ? "masked_put_" : "masked_put";
+  check_dense(op, "input", input);
+  Mask mask(op, mask_tensor, packed_shape, input.device());
+  const int64_t dims = mask.shape().size(), first = mask.place_on(op, input, dim);
+  const int64_t row_dims = input.dim() - first - dims;
+  Tensor values;
+  if (tensor && tensor->dim() > 0) {
+    values = *tensor;
+    check_same_device(op, "values", values, input);
+    TORCH_CHECK(values.scalar_type() == input.scalar_type(), op,
+                ": values must have the input's dtype ", input.scalar_type(), ", but has ",
+                values.scalar_type());
+  } else if (const FillValue value(op, "values", number, tensor, input); accumulate) {
+    values =
+        value.tensor.defined() ? value.tensor : at::scalar_tensor(value.number, input.options());
+  } else {
+    mask.extend(row_dims);
+    return fill_with(op, input, mask, value, kInPlace);
   }
-  const Tensor result = merge(values, packed, expand_to(input, shape), 0, 0, rows, rule, check);
-  return in_place ? input.copy_(result) : result;
-}
 
-Tensor masked_fill(const Tensor& input, const Tensor& mask, OptionalShape packed_shape,
-                   const Scalar& number, const OptionalTensor& tensor) {
-  return fill_masked(input, mask, packed_shape, number, tensor, false);
-}
-
-void masked_fill_(const Tensor& input, const Tensor& mask, OptionalShape packed_shape,
-                  const Scalar& number, const OptionalTensor& tensor) {
-  fill_masked(input, mask, packed_shape, number, tensor, true);
-}
-
-Tensor masked_scatter(const Tensor& input, const Tensor& mask, OptionalShape packed_shape,
-                      OptionalSize count, const Tensor& source, bool check) {
-  return scatter_masked(input, mask, packed_shape, count, source, check, false);
-}
-
-void masked_scatter_(const Tensor& input, const Tensor& mask, OptionalShape packed_shape,
-                     OptionalSize count, const Tensor& source, bool check) {
-  scatter_masked(input, mask, packed_shape, count, source, check, true);
+  // As in torch, extra leading dims of size 1 do not count.
+  while (values.dim() > first + 1 + row_dims && surely_equal(values.sym_size(0), 1))
+    values = values.squeeze(0);
+  const SymInt given = values.dim() > row_dims ? values.sym_size(-1 - row_dims) : 1;
+  check_broadcasts_to(op, "values", values, replace_dims(input.sym_sizes(), first, dims, given));
+  const bool repeats = surely_equal(given, 1);
+  const bool known = count && !repeats && has_real_data(values) && !count->is_symbolic();
+  if (known) check_one_each(count->expect_int(), given.expect_int());
+  values = expand_to(values, replace_dims(input.sym_sizes(), first, dims,
+                                          repeats ? product(mask.shape()) : given));
+  return merge_into(op, input, input.sym_sizes(), values, mask.packed(mask.shape()), first,
+                    mask.shape(), repeats || known ? kKnownEnough : kOneEach, check, accumulate,
+                    kInPlace);
 }
 
 int64_t slice_dim(const char* op, const Tensor& values, int64_t dim) {
@@ -115,7 +150,8 @@ Tensor merge_over(const char* op, const char* name, const FillValue& background,
     check_broadcasts_to(op, name, background.tensor, shape);
     base = expand_to(background.tensor, shape);
   }
-  return merge(values, packed, if_defined(base), background.number, dim, mask_shape, rule, check);
+  return merge(values, packed, if_defined(base), background.number, dim, mask_shape, rule, check,
+               false);
 }
 
 Tensor decompress(const Tensor& values, const Tensor& mask_tensor, OptionalShape packed_shape,
@@ -156,25 +192,15 @@ Tensor unmask(TensorList mask_tensors, const c10::List<bool>& are_packed, Shape 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchmask, library) {
-  define_function(library,
-                  "masked_fill(Tensor input, Tensor mask, SymInt[]? packed_shape, Scalar number, "
-                  "Tensor? tensor) -> Tensor",
-                  masked_fill);
-  define_function(
-      library,
-      "masked_fill_(Tensor(a!) input, Tensor mask, SymInt[]? packed_shape, Scalar number, "
-      "Tensor? tensor) -> ()",
-      masked_fill_);
-  define_function(
-      library,
-      "masked_scatter(Tensor input, Tensor mask, SymInt[]? packed_shape, SymInt? count, "
-      "Tensor source, bool check) -> Tensor",
-      masked_scatter);
-  define_function(
-      library,
-      "masked_scatter_(Tensor(a!) input, Tensor mask, SymInt[]? packed_shape, SymInt? count, "
-      "Tensor source, bool check) -> ()",
-      masked_scatter_);
+  define_writers<masked_fill<false>, masked_fill<true>>(
+      library, "masked_fill", "Tensor mask, SymInt[]? packed_shape, Scalar number, Tensor? tensor");
+  define_writers<masked_scatter<false>, masked_scatter<true>>(
+      library, "masked_scatter",
+      "Tensor mask, SymInt[]? packed_shape, SymInt? count, Tensor source, bool check");
+  define_writers<masked_put<false>, masked_put<true>>(
+      library, "masked_put",
+      "Tensor mask, SymInt[]? packed_shape, SymInt? count, Scalar number, Tensor? tensor, int dim, "
+      "bool accumulate, bool check");
   define_function(library,
                   "decompress(Tensor values, Tensor mask, SymInt[]? packed_shape, int dim, "
                   "Scalar number, Tensor? tensor) -> Tensor",

@@ -2,7 +2,7 @@
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/arange.h>
 
-#include "../index/primitives.h"
+#include "../index/index.h"
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
 #include "mask.h"
@@ -71,14 +71,7 @@ Tensor compress_slices(const Tensor& input, const Tensor& mask_tensor, OptionalS
   check_dense(op, "input", input);
   if (size) check_sizes(op, "size", *size);
   const Mask mask(op, mask_tensor, packed_shape, input.device());
-  const int64_t dims = mask.shape().size();
-  const int64_t first = dim < 0 ? dim + input.dim() : dim;
-  TORCH_CHECK_INDEX(first >= 0 && first <= input.dim(), op, ": dim ", dim,
-                    " is out of range for an input of shape ", input.sym_sizes());
-  TORCH_CHECK_INDEX(
-      first + dims <= input.dim() && equal(mask.shape(), input.sym_sizes().slice(first, dims)), op,
-      ": the mask's shape ", mask.shape(), " does not match the input's shape ", input.sym_sizes(),
-      " from dim ", dim);
+  const int64_t dims = mask.shape().size(), first = mask.place_on(op, input, dim);
   return compress_packed(op, input, mask.packed(mask.shape()), first, dims, count, size, number,
                          tensor);
 }

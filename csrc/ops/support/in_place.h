@@ -12,4 +12,23 @@ bool can_write_directly(const char* op, const Tensor& target, TensorList others)
 // Call before a kernel writes to `target`, so that autograd refuses its old value.
 void mark_changed(const Tensor& target);
 
+template <auto Function>
+struct Discarding;
+
+template <class... Args, Tensor (*Function)(Args...)>
+struct Discarding<Function> {
+  static void call(Args... args) { Function(std::forward<Args>(args)...); }
+};
+
+// Defines the function `name`, which takes an input and then `parameters`, and its in-place form.
+// That returns nothing, since torch.compile cannot follow an operator that returns its input.
+template <auto OutOfPlace, auto InPlace>
+void define_writers(torch::Library& library, const std::string& name,
+                    const std::string& parameters) {
+  define_function(library, (name + "(Tensor input, " + parameters + ") -> Tensor").c_str(),
+                  OutOfPlace);
+  define_function(library, (name + "_(Tensor(a!) input, " + parameters + ") -> ()").c_str(),
+                  Discarding<InPlace>::call);
+}
+
 }  // namespace torchmask

@@ -1,44 +1,20 @@
+// The functions that read by an index: take, index_select and embedding.
 #include "../masks/primitives.h"
 #include "../support/fill_value.h"
-#include "primitives.h"
+#include "index.h"
 
 namespace torchmask {
 namespace {
 
 // torch's take counts a negative index from the end under "raise", and its other gathers refuse it.
-int64_t mode_named(std::string_view op, std::string_view name) {
+IndexMode mode_named(std::string_view op, std::string_view name) {
   const IndexMode raise = op == "take" ? IndexMode::kRaise : IndexMode::kRaiseIfNegative;
   TORCH_CHECK_VALUE(name == "raise" || name == "clip" || name == "wrap" || name == "fill", op,
                     ": mode must be one of raise, clip, wrap, fill, not '", name, "'");
-  return static_cast<int64_t>(name == "raise"  ? raise
-                              : name == "clip" ? IndexMode::kClip
-                              : name == "wrap" ? IndexMode::kWrap
-                                               : IndexMode::kFill);
-}
-
-// An index that a gather can read, and the mode to read it in.
-struct Lookup {
-  Lookup(const char* op, const char* name, const Tensor& given, const Tensor& data,
-         const SymInt& length, std::string_view mode_name, bool check)
-      : mode(mode_named(op, mode_name)) {
-    const bool may_float =
-        IndexMode(mode) == IndexMode::kClip || IndexMode(mode) == IndexMode::kWrap;
-    index = prepare_index(op, name, given, data, may_float);
-    if (index.scalar_type() == at::kInt || index.scalar_type() == at::kLong) return;
-    index = resolve(index, length, mode, check, op);
-    mode = static_cast<int64_t>(IndexMode::kFill);
-  }
-
-  Tensor index;
-  int64_t mode;
-};
-
-// A 0-dim tensor counts as having one dim, as it does in torch.
-int64_t wrap_dim(const char* op, const Tensor& input, int64_t dim) {
-  const int64_t dims = greater<int64_t>(1, input.dim());
-  TORCH_CHECK_INDEX(dim >= -dims && dim < dims, op, ": dim must lie in [", -dims, ", ", dims,
-                    ") for an input of shape ", input.sym_sizes(), ", but is ", dim);
-  return dim < 0 ? dim + dims : dim;
+  return name == "raise"  ? raise
+         : name == "clip" ? IndexMode::kClip
+         : name == "wrap" ? IndexMode::kWrap
+                          : IndexMode::kFill;
 }
 
 Tensor take(const Tensor& input, const Tensor& index, bool check, std::optional<int64_t> dim,
@@ -50,9 +26,9 @@ Tensor take(const Tensor& input, const Tensor& index, bool check, std::optional<
   const SymInt length = product(input.sym_sizes().slice(first, dims));
   const FillValue value(op, "fill_value", number, tensor, input);
   value.check_zero_dim(op, "fill_value");
-  const Lookup lookup(op, "index", index, input, length, mode, check);
+  const Lookup lookup(op, "index", index, input, length, mode_named(op, mode), check);
   const Tensor result =
-      gather(input, lookup.index, first, dims, lookup.mode, value.number, check, op);
+      gather(input, lookup.index, {}, first, dims, {}, lookup.mode, value.number, check, op);
   if (!value.tensor.defined()) return result;
 
   const Tensor outside = resolve(lookup.index, length, lookup.mode, false, op).eq(kNoRow);
@@ -75,15 +51,15 @@ Tensor index_select(const Tensor& input, int64_t dim, const Tensor& index, bool 
                         : dims == 1         ? index.unsqueeze(0)
                                             : index.squeeze(0);
   const Lookup lookup(op, "index", shaped, input, product(input.sym_sizes().slice(dim, dims)),
-                      "raise", check);
-  return gather(input, lookup.index, dim, dims, lookup.mode, 0, check, op);
+                      IndexMode::kRaiseIfNegative, check);
+  return gather(input, lookup.index, {}, dim, dims, {}, lookup.mode, 0, check, op);
 }
 
 Tensor embedding(const Tensor& index, const Tensor& weight, std::string_view mode, bool check,
                  OptionalSize padding, bool scale_grad_by_freq, bool sparse) {
   const char* op = "embedding";
   check_dense(op, "weight", weight);
-  const Lookup lookup(op, "input", index, weight, weight.sym_size(0), mode, check);
+  const Lookup lookup(op, "input", index, weight, weight.sym_size(0), mode_named(op, mode), check);
   return embed(weight, lookup.index, lookup.mode, check,
                padding ? padding->guard_int(__FILE__, __LINE__) : kNoRow, scale_grad_by_freq,
                sparse);
@@ -92,7 +68,7 @@ Tensor embedding(const Tensor& index, const Tensor& weight, std::string_view mod
 // The rows that an index names, for the parts of `op` that are written in Python.
 Tensor rows_named(const Tensor& index, const Tensor& data, SymInt length, std::string_view mode,
                   bool check, const std::string& op) {
-  const Lookup lookup(op.c_str(), "the index", index, data, length, mode, check);
+  const Lookup lookup(op.c_str(), "the index", index, data, length, mode_named(op, mode), check);
   return resolve(lookup.index, length, lookup.mode, check, op);
 }
 

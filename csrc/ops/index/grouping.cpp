@@ -1,0 +1,123 @@
+// Making ids, and sorting them into groups.
+#include "grouping.h"
+
+namespace torchmask {
+
+const decltype(to_ids) to_ids("_to_ids");
+const decltype(group_by_ids) group_by_ids("_group_by_ids");
+const decltype(group_by_offsets) group_by_offsets("_group_by_offsets");
+
+namespace {
+
+// Fills `sort`, which has room for `offsets` offsets before the order, and returns the sorted ids.
+Tensor sort_into(const Backend& backend, const Tensor& ids, int64_t size, const Tensor& sort,
+                 int64_t offsets) {
+  Tensor keys = allocate(ids.sym_sizes(), ids.options());
+  const job::Sort job{ids.numel(), size, integers_of(ids), integers_of(keys),
+                      integers_of(sort, offsets)};
+  const job::FindOffsets find{job.members, size, job.keys, integers_of(sort)};
+  if (job.members > 0) backend.run(&job);
+  if (offsets > 0) backend.run(&find);
+  return keys;
+}
+
+Tensor to_ids_kernel(const Tensor& index, Shape block, OptionalDim along, int64_t mode,
+                     ScalarType dtype, bool check, std::string_view op) {
+  if (index.is_meta()) return allocate(index.sym_numel(), index.options().dtype(dtype));
+  const Backend backend(index.device());
+  const CheckedIndices checked(backend, index, concrete(block), along, IndexMode(mode), check);
+  Tensor ids = checked.to_ids(dtype);
+  checked.raise_if_bad(op);
+  return ids;
+}
+
+std::tuple<Tensor, Tensor> group_by_ids_kernel(const Tensor& index, SymInt size, ScalarType dtype,
+                                               bool check) {
+  const c10::InferenceMode off(false);  // A Groups may outlive the mode, and then be saved.
+  const Tensor sort = allocate(size + 1 + index.sym_numel(), index.options().dtype(dtype));
+  if (sort.is_meta()) return {allocate(index.sym_numel(), sort.options()), sort};
+  const Backend backend(index.device());
+  const int64_t groups = size.expect_int();
+  const CheckedIndices checked(backend, index, groups, {}, IndexMode::kRaiseUnlessNoRow, check);
+  const Tensor ids = checked.to_ids(dtype);
+  checked.raise_if_bad("Groups", [&] { sort_into(backend, ids, groups, sort, groups + 1); });
+  return {ids, sort};
+}
+
+// Finds the first fault on the host, since the speed of an error does not matter.
+void raise_for_offsets(std::string_view op, const Tensor& given, int64_t members) {
+  const Tensor host = given.cpu();
+  const Integers offsets = integers_of(host);
+  TORCH_CHECK(offsets[0] == 0, op, ": offsets[0] must be 0, but is ", offsets[0]);
+  for (int64_t g = 1; g < host.numel(); ++g) {
+    TORCH_CHECK(offsets[g] >= offsets[g - 1], op, ": offsets must not fall, but offsets[", g,
+                "] is ", offsets[g], ", after ", offsets[g - 1]);
+    TORCH_CHECK(offsets[g] <= members, op, ": offsets[", g, "] is ", offsets[g],
+                ", past the end of the ", members, " members");
+  }
+}
+
+std::tuple<Tensor, Tensor> group_by_offsets_kernel(const Tensor& offsets, SymInt members,
+                                                   ScalarType dtype, bool check,
+                                                   std::string_view op) {
+  const c10::InferenceMode off(false);
+  const auto options = offsets.options().dtype(dtype);
+  const Tensor ids = allocate(members, options), sort = allocate(offsets.sym_numel(), options);
+  if (sort.is_meta()) return {ids, sort};
+  const Backend backend(offsets.device());
+  const Tensor given = offsets.contiguous();
+  const Tensor mailbox = backend.raises(check) ? backend.mailbox(1) : Tensor();
+  int64_t* fault = mailbox.defined() ? new (mailbox.data_ptr()) int64_t{0} : nullptr;
+  const job::FindIds job{ids.numel(),       sort.numel() - 1, integers_of(given),
+                         integers_of(sort), integers_of(ids), fault};
+  backend.run(&job);
+  if (fault && backend.read_counts(fault, 0, 1)[0]) raise_for_offsets(op, given, job.members);
+  return {ids, sort};
+}
+
+}  // namespace
+
+Integers order_in(const Tensor& sort, int64_t size) {
+  return sort.defined() && sort.numel() > size + 1 ? integers_of(sort, size + 1) : Integers{};
+}
+
+Grouping::Grouping(const Backend& backend, const Tensor& ids, const Tensor& sort, int64_t size)
+    : segments{ids.numel(), size}, longest(ids.numel()), ids_(ids.contiguous()) {
+  const int64_t offsets = sort.defined() || size <= ids.numel() ? size + 1 : 0;
+  if (sort.defined()) {
+    sort_ = sort.contiguous();
+  } else {
+    sort_ = allocate(SymInt(offsets + ids.numel()), ids.options());
+    keys_ = sort_into(backend, ids_, size, sort_, offsets);
+  }
+  segments.ids = integers_of(ids_);
+  segments.keys = integers_of(keys_);
+  segments.order = order_in(sort_, offsets - 1);
+  if (offsets > 0) segments.offsets = integers_of(sort_);
+}
+
+Grouping Grouping::of_distinct(const Tensor& ids, int64_t size) {
+  Grouping grouping;
+  grouping.keys_ = ids;
+  grouping.segments = {ids.numel(), size, {}, integers_of(ids)};
+  grouping.longest = 1;
+  return grouping;
+}
+
+TORCH_LIBRARY_FRAGMENT(torchmask, library) {
+  define_primitive(library,
+                   "_to_ids(Tensor index, SymInt[] block, int? along, int mode, ScalarType dtype, "
+                   "bool check, str op) -> Tensor",
+                   to_ids_kernel);
+  define_primitive(library,
+                   "_group_by_ids(Tensor index, SymInt size, ScalarType dtype, bool check) "
+                   "-> (Tensor, Tensor)",
+                   group_by_ids_kernel);
+  define_primitive(
+      library,
+      "_group_by_offsets(Tensor offsets, SymInt members, ScalarType dtype, bool check, "
+      "str op) -> (Tensor, Tensor)",
+      group_by_offsets_kernel);
+}
+
+}  // namespace torchmask

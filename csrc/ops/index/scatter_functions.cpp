@@ -1,0 +1,254 @@
+// The functions that write by an index, and gather, whose index is aligned as the scatters' is.
+#include <ATen/ops/_unsafe_view.h>
+#include <ATen/ops/scalar_tensor.h>
+
+#include "../support/autograd.h"
+#include "../support/fill_value.h"
+#include "../support/in_place.h"
+#include "reduce.h"
+
+namespace torchmask {
+namespace {
+
+Tensor with_a_dim(const Tensor& tensor) { return tensor.dim() == 0 ? tensor.unsqueeze(0) : tensor; }
+
+// The rows of a tensor that an index names, in the terms of the primitives.
+struct Address {
+  Tensor index;
+  int64_t mode, dim, dims = 1;
+  OptionalDim along;
+};
+
+Address vector_address(const char* op, const Tensor& input, int64_t dim, const Tensor& index,
+                       bool check) {
+  const Lookup lookup(op, "index", index, input, input.sym_size(dim), IndexMode::kRaiseIfNegative,
+                      check);
+  return {lookup.index, lookup.mode, dim};
+}
+
+// For an index with the input's shape but for `dim`. The leading and trailing dims along which it
+// is expanded leave it, and so become the outer dims and the rows.
+Address aligned_address(const char* op, const Tensor& input, int64_t dim, Tensor index,
+                        bool check) {
+  const auto is_expanded = [&](int64_t d) {
+    return surely_equal(index.sym_size(d), 1) ||
+           (surely_equal(index.sym_stride(d), 0) &&
+            TORCH_GUARD_OR_FALSE(index.sym_size(d).sym_gt(0)));
+  };
+  while (index.dim() > dim + 1 && is_expanded(-1)) index = index.select(-1, 0);
+  int64_t first = 0;
+  for (; first < dim && is_expanded(0); ++first) index = index.select(0, 0);
+  Address address = vector_address(op, input, dim, index, check);
+  address.dim = first;
+  address.dims = index.dim();
+  if (index.dim() > 1) address.along = dim - first;
+  return address;
+}
+
+// The corner of a tensor that has the index's shape, other than along `dim`.
+Tensor corner(Tensor tensor, const Tensor& index, int64_t dim = -1) {
+  for (int64_t d = 0; d < tensor.dim(); ++d) {
+    if (d != dim && !surely_equal(tensor.sym_size(d), index.sym_size(d)))
+      tensor = tensor.narrow_symint(d, 0, index.sym_size(d));
+  }
+  return tensor;
+}
+
+void check_fits(const char* op, const Tensor& index, const char* name, const Tensor& tensor,
+                int64_t dim = -1) {
+  bool fits = index.dim() == tensor.dim();
+  for (int64_t d = 0; fits && d < index.dim(); ++d) {
+    fits = d == dim || index.sym_size(d).sym_le(tensor.sym_size(d)).expect_true(__FILE__, __LINE__);
+  }
+  TORCH_CHECK(fits, op, ": index of shape ", index.sym_sizes(), " must have as many dims as ", name,
+              ", of shape ", tensor.sym_sizes(), ", and be no larger in any",
+              dim < 0 ? "" : c10::str(" but dim ", dim));
+}
+
+// As in torch, an empty index may have any dims and dtype.
+bool is_empty_index(const char* op, const Tensor& index) {
+  check_dense(op, "index", index);
+  return surely_equal(index.sym_numel(), 0);
+}
+
+Tensor gather_aligned(const Tensor& given, int64_t dim, const Tensor& given_index, bool check) {
+  const char* op = "gather";
+  check_dense(op, "input", given);
+  dim = wrap_dim(op, given, dim);
+  if (is_empty_index(op, given_index)) {
+    return gather(given, allocate(given_index.sym_sizes(), given.options().dtype(at::kLong)), {}, 0,
+                  given.dim(), {}, kResolved, 0, false, op);
+  }
+  const Tensor input = with_a_dim(given), index = with_a_dim(given_index);
+  check_fits(op, index, "input", input, dim);
+  const Address at = aligned_address(op, input, dim, index, check);
+  const Tensor result = gather(corner(input, index, dim), at.index, {}, at.dim, at.dims, at.along,
+                               at.mode, 0, check, op);
+  return given_index.dim() == 0 ? at::_unsafe_view(result, {}) : result;
+}
+
+// What becomes of the slices that arrive at a row.
+struct Combination {
+  std::optional<Reduction> reduction;  // Without one, the last slice replaces the row.
+  bool includes_input = true;
+  Tensor alpha;  // Optional: a 0-dim accumulator.
+};
+
+// Returns `input` when it has changed that in place.
+Tensor write_rows(const char* op, const Tensor& input, const Address& at, const Tensor& source,
+                  const Combination& how, bool check, bool in_place) {
+  const bool is_plain_sum =
+      how.reduction == Reduction::kSum && how.includes_input && !how.alpha.defined();
+  const bool direct = in_place && can_write_directly(op, input, {source, at.index}) &&
+                      input.is_contiguous() && (is_plain_sum || !requires_grad({input, source}));
+  const auto finish = [&](const Tensor& result) { return in_place ? input.copy_(result) : result; };
+  const Shape shape = input.sym_sizes(), block = shape.slice(at.dim, at.dims);
+  if (is_plain_sum && direct) {
+    sum_rows_in_place(input, source, at.index, at.dim, at.dims, at.along, at.mode, check, op);
+    return input;
+  }
+  if (is_plain_sum) {
+    return finish(sum_rows(source, at.index, {}, input, shape, at.dim, at.dims, at.along, at.mode,
+                           false, check, op));
+  }
+
+  const SymInt members = at.index.sym_numel(), size = product(block);
+  const Tensor ids = to_ids(at.index, block, at.along, at.mode, id_dtype(members, size), check, op);
+  if (!how.reduction && direct) put_rows_in_place(input, at.dim, ids, source);
+  if (!how.reduction) return direct ? input : finish(put_rows(input, at.dim, ids, source));
+
+  const SymInt outer = product(shape.slice(0, at.dim)),
+               inner = product(shape.slice(at.dim + at.dims));
+  const Tensor values = source.reshape_symint({outer, members, inner});
+  const Tensor weights = how.alpha.defined() ? how.alpha.expand_symint(members) : Tensor();
+  if (direct) {
+    reduce_in_place(input, values, weights, ids, size.expect_int(), *how.reduction,
+                    how.includes_input);
+    return input;
+  }
+  // The derivative of a maximum needs the input as it was.
+  const bool is_saved = in_place && !is_sum(*how.reduction) && how.includes_input;
+  const Tensor base = (is_saved ? input.clone() : input).reshape_symint({outer, size, inner});
+  return finish(at::_unsafe_view_symint(
+      reduce(values, weights, {{ids}}, size, *how.reduction, base, how.includes_input), shape));
+}
+
+void check_source(const char* op, const char* name, const Tensor& source, const Tensor& input) {
+  check_dense(op, "input", input);
+  check_same_device(op, name, source, input);
+  TORCH_CHECK(source.scalar_type() == input.scalar_type(), op, ": ", name,
+              " must have the input's dtype ", input.scalar_type(), ", but has ",
+              source.scalar_type());
+}
+
+Tensor shaped_like(const Tensor& result, const Tensor& input) {
+  return input.dim() == 0 ? at::_unsafe_view(result, {}) : result;
+}
+
+Tensor write_slices(const char* op, const Tensor& given, int64_t dim, const Tensor& index,
+                    const Tensor& given_source, const Combination& how, bool check, bool in_place) {
+  dim = wrap_dim(op, given, dim);
+  check_dense(op, "index", index);
+  TORCH_CHECK_INDEX(index.dim() <= 1, op, ": index must be a vector, but has shape ",
+                    index.sym_sizes());
+  const Tensor input = with_a_dim(given), source = with_a_dim(given_source);
+  const ShapeVector shape = replace_dims(input.sym_sizes(), dim, 1, index.sym_numel());
+  TORCH_CHECK_INDEX(source.dim() == input.dim() && equal(source.sym_size(dim), shape[dim]), op,
+                    ": source must have the input's dims, and a slice along dim ", dim,
+                    " for each of ", index.sym_numel(), " indices, but has shape ",
+                    given_source.sym_sizes());
+  TORCH_CHECK(equal(source.sym_sizes(), shape), op, ": source must have shape ", Shape(shape),
+              ", but has ", given_source.sym_sizes());
+  const Address at = vector_address(op, input, dim, with_a_dim(index), check);
+  const Tensor result = write_rows(op, input, at, source, how, check, in_place);
+  return in_place ? given : shaped_like(result, given);
+}
+
+template <bool kInPlace>
+Tensor index_add(const Tensor& input, int64_t dim, const Tensor& index, const Tensor& source,
+                 const Scalar& alpha, bool check) {
+  const char* op = kInPlace ? "index_add_" : "index_add";
+  check_source(op, "source", source, input);
+  Combination how{Reduction::kSum};
+  if (!alpha.isSymbolic() && alpha.equal(1))
+    return write_slices(op, input, dim, index, source, how, check, kInPlace);
+  // As in torch, alpha must fit the input's dtype, and integers cut it.
+  FillValue(op, "alpha", alpha, {}, input);
+  if (alpha.isComplex() || input.scalar_type() == at::kBool) {
+    const Tensor scaled = source.mul(at::scalar_tensor(alpha, input.options()));
+    return write_slices(op, input, dim, index, scaled, how, check, kInPlace);
+  }
+  how.alpha = at::scalar_tensor(alpha, input.options().dtype(accumulator_of(input.scalar_type())));
+  return write_slices(op, input, dim, index, source, how, check, kInPlace);
+}
+
+template <bool kInPlace>
+Tensor index_copy(const Tensor& input, int64_t dim, const Tensor& index, const Tensor& source,
+                  bool check) {
+  const char* op = kInPlace ? "index_copy_" : "index_copy";
+  check_source(op, "source", source, input);
+  return write_slices(op, input, dim, index, source, {}, check, kInPlace);
+}
+
+Tensor scatter(const char* op, const Tensor& given, int64_t dim, const Tensor& given_index,
+               const Tensor& given_source, std::string_view name, bool includes_input, bool check,
+               bool in_place) {
+  check_source(op, "src", given_source, given);
+  dim = wrap_dim(op, given, dim);
+  const Combination how{reduction_named(op, name, given.scalar_type()), includes_input};
+  const Tensor input = with_a_dim(given);
+  Tensor index = with_a_dim(given_index), source = with_a_dim(given_source);
+  if (is_empty_index(
+          op, given_index)) {  // The result still depends on `source`, with a gradient of zeros.
+    const ShapeVector shape = replace_dims(input.sym_sizes(), dim, 1, SymInt(0));
+    index = allocate(shape, input.options().dtype(at::kLong));
+    source = source.flatten().narrow(0, 0, 0).view_symint(shape);
+  }
+  check_fits(op, index, "input", input, dim);
+  check_fits(op, index, "src", source);
+  const Address at = aligned_address(op, input, dim, index, check);
+  const Tensor region = corner(input, index, dim);
+  if (in_place || region.is_same(input)) {
+    const Tensor result = write_rows(op, region, at, corner(source, index), how, check, in_place);
+    return in_place ? given : shaped_like(result, given);
+  }
+  // One dim at a time, the region's result takes its place in a larger corner.
+  Tensor result = write_rows(op, region, at, corner(source, index), how, check, false);
+  for (int64_t d = 0; d < input.dim(); ++d) {
+    if (surely_equal(result.sym_size(d), input.sym_size(d))) continue;
+    result = corner(input, result, d).slice_scatter_symint(result, d, 0, result.sym_size(d));
+  }
+  return result.contiguous();
+}
+
+template <bool kInPlace>
+Tensor scatter_add(const Tensor& input, int64_t dim, const Tensor& index, const Tensor& source,
+                   bool check) {
+  return scatter(kInPlace ? "scatter_add_" : "scatter_add", input, dim, index, source, "sum", true,
+                 check, kInPlace);
+}
+
+template <bool kInPlace>
+Tensor scatter_reduce(const Tensor& input, int64_t dim, const Tensor& index, const Tensor& source,
+                      std::string_view reduction, bool include_self, bool check) {
+  return scatter(kInPlace ? "scatter_reduce_" : "scatter_reduce", input, dim, index, source,
+                 reduction, include_self, check, kInPlace);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torchmask, library) {
+  define_function(library, "gather(Tensor input, int dim, Tensor index, bool check) -> Tensor",
+                  gather_aligned);
+  define_writers<index_add<false>, index_add<true>>(
+      library, "index_add", "int dim, Tensor index, Tensor source, Scalar alpha, bool check");
+  define_writers<index_copy<false>, index_copy<true>>(
+      library, "index_copy", "int dim, Tensor index, Tensor source, bool check");
+  define_writers<scatter_add<false>, scatter_add<true>>(
+      library, "scatter_add", "int dim, Tensor index, Tensor src, bool check");
+  define_writers<scatter_reduce<false>, scatter_reduce<true>>(
+      library, "scatter_reduce",
+      "int dim, Tensor index, Tensor src, str reduce, bool include_self, bool check");
+}
+
+}  // namespace torchmask
