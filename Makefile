@@ -57,7 +57,7 @@ sanitized = TORCH_EXTENSIONS_DIR="$(abspath $(VENV))/sanitized" CXX="$(CURDIR)/t
 sanitize-cpu: $(VENV)/has-test
 	$(sanitized) $(python) -m torchmask build --only cpu
 	$(sanitized) $(pytest) --capture=sys -m "not cuda and not slow" \
-	tests/dropout tests/lora tests/masks tests/index tests/stress tests/stack/test_special_tensors.py
+	tests/dropout tests/lora tests/masks tests/index tests/routes/test_indexing.py tests/stress tests/stack/test_special_tensors.py
 
 # Without torch's caching allocator, each tensor has bounds that the tools can see.
 sanitize-gpu: $(addprefix sanitize-gpu-,memcheck racecheck initcheck synccheck)

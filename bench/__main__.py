@@ -11,13 +11,21 @@ from typing import Any
 
 import torch
 
-from bench import case, cases, measure, memory, models, startup
+from bench import case, cases, lora, measure, memory, models, programs, routes, startup, writing
 from bench.case import Row
 
 _TIMED = {
-    f.__name__: f for f in (cases.large, cases.odd, cases.small, cases.sizes, cases.densities)
+    f.__name__: f
+    for f in (cases.large, cases.odd, cases.small, cases.sizes, cases.densities, writing.writing)
 }
-_OTHER: dict[str, Any] = {"memory": memory, "models": models, "startup": startup}
+_OTHER: dict[str, Any] = {
+    "memory": memory,
+    "models": models,
+    "lora": lora,
+    "programs": programs,
+    "routes": routes,
+    "startup": startup,
+}
 _DEFAULT = ["large", "small", "memory"]
 
 

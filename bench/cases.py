@@ -53,6 +53,9 @@ def _large_on_gpu(odd: bool) -> Iterator[Case]:
     for name, dtype in DTYPES.items():
         make = partial(w.dropout_linear, gpu, (32768 - odd, width), dtype)
         yield Case(f"dropout_linear {name} weight fwd+bwd", make, peer(1.5))
+    for rank in (8, 32, 64):
+        make = partial(w.dropout_linear, gpu, (32768 - odd, width), BF16, rank)
+        yield Case(f"dropout_linear bf16 rank {rank} fwd+bwd", make, None if odd else peer(1.4))
 
     for percent in (1, 50, 99):
         mask = (flat, percent / 100, gpu, cluster)

@@ -61,8 +61,26 @@ def median_times(
             clocks[name] = functools.partial(_once_on_gpu, call)
         else:
             clocks[name] = functools.partial(wall_clock, call, device)
-    samples = [{name: clock() for name, clock in clocks.items()} for _ in range(rounds)]
-    return {name: statistics.median(sample[name] for sample in samples) for name in calls}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, clock in clocks.items():
+            samples[name].append(clock())
+        # More rounds would not rescue a contestant that is this far behind.
+        best = min(min(times) for times in samples.values())
+        clocks = {
+            n: c for n, c in clocks.items() if len(samples[n]) < 3 or min(samples[n]) < 10 * best
+        }
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def kernel_time_and_launches(call: Call) -> tuple[float, int]:
+    """Microseconds in the GPU's kernels and copies, and their number."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    times = [e.duration_ns() for e in events if e.device_type() == torch.autograd.DeviceType.CUDA]
+    return sum(times) / 1e3, len(times)
 
 
 @functools.cache

@@ -71,6 +71,20 @@ def runs(device: str) -> Iterator[tuple[str, Callable[[], Row]]]:
     yield "scratch of nonzero", partial(scratch, lambda t: t.nonzero(mask), torch, bits)
     yield "scratch of unmask, 2 masks", partial(scratch, unmask, torch, 2 * bits)
 
+    # Rows of 64 bytes. The tree of partial sums has one of 128 bytes for every 63 members.
+    terms = data.view(-1, 32)
+    ids = torch.randint(len(terms) // 8, (len(terms),), device=device)
+    sums, limit = terms[: len(terms) // 8], (32 + 128 / 63) * len(terms)
+    yield (
+        "scratch of index_add",
+        partial(scratch, lambda t: t.index_add(sums, 0, ids, terms), torch, limit),
+    )
+    index = ids[:, None].expand_as(terms)
+    maximum = partial(
+        scratch, lambda t: t.scatter_reduce(sums, 0, index, terms, "amax"), torch, limit
+    )
+    yield "scratch of scatter_reduce", maximum
+
 
 def describe(row: Row) -> str:
     return f"{row['ours_bytes']:12,} B  torch {row['stock_bytes']:12,} B"

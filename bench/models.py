@@ -1,6 +1,5 @@
 """A training step of whole models, built from their configurations, stock and patched."""
 
-import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -24,8 +23,7 @@ class Setup:
     least_less_saved: float = 0
 
 
-def _llama(adapters: torch.dtype) -> Setup:
-    import peft
+def llama() -> Any:
     import transformers
 
     config = transformers.LlamaConfig(
@@ -36,11 +34,25 @@ def _llama(adapters: torch.dtype) -> Setup:
         num_key_value_heads=4,
         use_cache=False,
     )
-    base = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    lora = peft.LoraConfig(r=16, lora_dropout=0.05, target_modules="all-linear")
-    wide = adapters == torch.float32
-    model = peft.get_peft_model(base, lora, autocast_adapter_dtype=wide)
-    return Setup(model, (4, 2048), False, *((0.12, 0.40) if wide else (0.04, 0.25)))
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def with_lora(base: Any, adapters: torch.dtype, p: float = 0.05) -> Any:
+    import peft
+
+    lora = peft.LoraConfig(r=16, lora_dropout=p, target_modules="all-linear")
+    return peft.get_peft_model(base, lora, autocast_adapter_dtype=adapters == torch.float32)
+
+
+def bert() -> Any:
+    import transformers
+
+    return transformers.BertForMaskedLM(transformers.BertConfig())
+
+
+def _llama(adapters: torch.dtype) -> Setup:
+    gains = (0.12, 0.40) if adapters == torch.float32 else (0.04, 0.25)
+    return Setup(with_lora(llama(), adapters), (4, 2048), False, *gains)
 
 
 def _gpt2() -> Setup:
@@ -51,21 +63,15 @@ def _gpt2() -> Setup:
     )
 
 
-def _bert() -> Setup:
-    import transformers
-
-    return Setup(transformers.BertForMaskedLM(transformers.BertConfig()), (32, 512), True)
-
-
 _SETUPS: dict[str, Callable[[], Setup]] = {
     "Llama 1.1B + LoRA, fp32 adapters": partial(_llama, torch.float32),
     "Llama 1.1B + LoRA, bf16 adapters": partial(_llama, torch.bfloat16),
     "GPT-2": _gpt2,
-    "BERT-base": _bert,
+    "BERT-base": lambda: Setup(bert(), (32, 512), True),
 }
 
 
-def _compile_layers(model: torch.nn.Module) -> None:
+def compile_layers(model: torch.nn.Module) -> None:
     for module in model.modules():
         if type(module).__name__ in ("LlamaDecoderLayer", "GPT2Block", "BertLayer"):
             module.compile(dynamic=False)
@@ -75,7 +81,7 @@ def _compile_whole(model: torch.nn.Module) -> None:
     model.compile(dynamic=False)
 
 
-_MODES = {"eager": None, "compiled by layer": _compile_layers, "compiled whole": _compile_whole}
+_MODES = {"eager": None, "compiled by layer": compile_layers, "compiled whole": _compile_whole}
 
 
 def _compare(make: Callable[[], Setup], compiled: Callable[[torch.nn.Module], None] | None) -> Row:
@@ -117,38 +123,11 @@ def _compare(make: Callable[[], Setup], compiled: Callable[[torch.nn.Module], No
     return row
 
 
-def _override_overhead(device: str) -> Row:
-    """On a model that calls nothing that `override` would route."""
-    width, tokens = (1024, 8192) if device == "cuda" else (256, 1024)
-    nn = torch.nn
-    blocks = [
-        (nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
-        for _ in range(12)
-    ]
-    model = nn.Sequential(*(layer for block in blocks for layer in block)).to(device)
-    x = torch.randn(tokens, width, device=device)
-
-    def step(context: Callable[[], Any]) -> None:
-        with context(), torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-            model(x).square().mean().backward()
-        model.zero_grad()
-
-    calls = {"stock": partial(step, contextlib.nullcontext), "ours": partial(step, tm.override)}
-    times = measure.median_times(calls, device, back_to_back=True, rounds=25)
-    return {
-        **{f"{name}_ms": round(time / 1e3, 2) for name, time in times.items()},
-        "target": "at most 2% slower",
-        "met": times["ours"] <= 1.02 * times["stock"],
-    }
-
-
 def runs(device: str) -> Iterator[tuple[str, Callable[[], Row]]]:
-    yield "an MLP under override()", partial(_override_overhead, device)
     if device == "cuda":
         for mode, compiled in _MODES.items():
             for name, make in _SETUPS.items():
-                # Llama's layers keep the GPU busy as they are, and 22 of them compile slowly.
-                if compiled is not _compile_whole or "Llama" not in name:
+                if compiled is None or "Llama" not in name:  # The suite "lora" compiles it.
                     yield f"{name}, {mode}", partial(_compare, make, compiled)
 
 

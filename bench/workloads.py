@@ -50,11 +50,20 @@ def make_mask(shape: Shape, density: float, device: str, cluster: int = 1) -> Te
     return draws[:, None].expand(-1, cluster).flatten()[:numel].view(shape)
 
 
-def _data(shape: Shape, dtype: torch.dtype, device: str, grad: bool = False) -> Tensor:
+def make_ids(kind: str, count: int, size: int, device: str) -> Tensor:
+    """Uniform, sorted, or by Zipf's law in no order."""
+    if kind == "Zipf":
+        ranks = (size ** torch.rand(count, dtype=torch.float64, device=device)).long() - 1
+        return torch.randperm(size, device=device)[ranks]
+    ids = torch.randint(size, (count,), device=device)
+    return ids.sort().values if kind == "sorted" else ids
+
+
+def random_data(shape: Shape, dtype: torch.dtype, device: str, grad: bool = False) -> Tensor:
     return torch.randn(shape, dtype=dtype, device=device, requires_grad=grad)
 
 
-def _sector_bytes(mask: Tensor, itemsize: int) -> int:
+def sector_bytes(mask: Tensor, itemsize: int) -> int:
     """Of the sectors that hold an element where the mask is true."""
     width = SECTOR // itemsize
     return (
@@ -62,7 +71,7 @@ def _sector_bytes(mask: Tensor, itemsize: int) -> int:
     )
 
 
-def _calls(
+def calls_of(
     forwards: dict[str, Callable[..., Tensor]],
     inputs: tuple[Tensor, ...],
     grad: Tensor | None = None,
@@ -80,14 +89,14 @@ def _calls(
     return {name: functools.partial(run, forward) for name, forward in forwards.items()}
 
 
-def _compiled(function: Callable[..., Tensor], device: str) -> dict[str, Callable[..., Tensor]]:
+def compiled_peer(function: Callable[..., Tensor], device: str) -> dict[str, Callable[..., Tensor]]:
     if device != "cuda":
         return {}
     torch.compiler.reset()
     return {"compile": torch.compile(function, dynamic=False)}
 
 
-def _workload(calls: dict[str, Call], floor_bytes: int, tolerance: float = 0) -> Workload:
+def workload_of(calls: dict[str, Call], floor_bytes: int, tolerance: float = 0) -> Workload:
     ours, expected = calls.pop("ours"), calls.pop("expected", None)
     return Workload(ours, calls, floor_bytes, expected, tolerance)
 
@@ -98,7 +107,7 @@ def _plain_dropout(x: Tensor, p: float, shared_dims: Shape = ()) -> Tensor:
     return x.float() * (tm.dropout_mask(x.shape, p, seed=seed, shared_dims=shared_dims) / (1 - p))
 
 
-_ROUNDING = {torch.bfloat16: 2**-7, torch.float32: 1e-6}
+ROUNDING = {torch.bfloat16: 2**-7, torch.float32: 1e-6}
 
 
 def dropout(
@@ -110,7 +119,7 @@ def dropout(
     channels: bool = False,
     channels_last: bool = False,
 ) -> Workload:
-    x = _data(shape, dtype, device)
+    x = random_data(shape, dtype, device)
     if channels_last:
         x = x.contiguous(memory_format=torch.channels_last)
     ours, stock = (tm.dropout2d, F.dropout2d) if channels else (tm.dropout, F.dropout)
@@ -120,21 +129,21 @@ def dropout(
         "expected": lambda x: _plain_dropout(x, 0.1, (2, 3) if channels else ()).to(dtype),
     }
     if backward:
-        forwards |= _compiled(forwards["stock"], device)
+        forwards |= compiled_peer(forwards["stock"], device)
     grad = torch.randn_like(x) if backward else None
-    calls = _calls(forwards, (x.requires_grad_(backward),), grad)
-    return _workload(calls, x.nbytes * (4 if backward else 2), _ROUNDING[dtype])
+    calls = calls_of(forwards, (x.requires_grad_(backward),), grad)
+    return workload_of(calls, x.nbytes * (4 if backward else 2), ROUNDING[dtype])
 
 
 def dropout_in_place(device: str, shape: Shape, dtype: torch.dtype) -> Workload:
-    ours, theirs = _data(shape, dtype, device), _data(shape, dtype, device)
+    ours, theirs = random_data(shape, dtype, device), random_data(shape, dtype, device)
     original = ours.clone()
     return Workload(
         lambda: tm.dropout(ours, 0.1, inplace=True),
         {"stock": lambda: F.dropout(theirs, 0.1, inplace=True)},
         2 * ours.nbytes,
         lambda: _plain_dropout(original, 0.1),
-        _ROUNDING[dtype],
+        ROUNDING[dtype],
     )
 
 
@@ -145,62 +154,65 @@ def alpha_dropout(device: str, shape: Shape, dtype: torch.dtype) -> Workload:
         scale: float = ((saturation**2 * p + 1) * (1 - p)) ** -0.5
         return scale * (torch.where(kept, x.float(), -saturation) + saturation * p)
 
-    x = _data(shape, dtype, device)
+    x = random_data(shape, dtype, device)
     forwards: dict[str, Callable[..., Tensor]] = {
         "ours": lambda x: tm.alpha_dropout(x, 0.1, True),
         "stock": lambda x: F.alpha_dropout(x, 0.1, True),
         "expected": expected,
     }
-    return _workload(_calls(forwards, (x,)), 2 * x.nbytes, _ROUNDING[dtype])
+    return workload_of(calls_of(forwards, (x,)), 2 * x.nbytes, ROUNDING[dtype])
 
 
 def dropout_add(device: str, shape: Shape, dtype: torch.dtype) -> Workload:
-    x, residual = (_data(shape, dtype, device, grad=True) for _ in range(2))
+    x, residual = (random_data(shape, dtype, device, grad=True) for _ in range(2))
     forwards: dict[str, Callable[..., Tensor]] = {
         "ours": lambda x, r: tm.dropout_add(x, r, 0.1),
         "stock": lambda x, r: r + F.dropout(x, 0.1),
         "expected": lambda x, r: (r + _plain_dropout(x, 0.1)).to(dtype),
     }
-    forwards |= _compiled(forwards["stock"], device)
-    calls = _calls(forwards, (x, residual), torch.randn_like(x))
-    return _workload(calls, 5 * x.nbytes, _ROUNDING[dtype])
+    forwards |= compiled_peer(forwards["stock"], device)
+    calls = calls_of(forwards, (x, residual), torch.randn_like(x))
+    return workload_of(calls, 5 * x.nbytes, ROUNDING[dtype])
 
 
 def dropout_linear(device: str, shape: Shape, dtype: torch.dtype, rank: int = 16) -> Workload:
-    x = _data(shape, torch.bfloat16, device, grad=True)
-    weight = _data((rank, shape[1]), dtype, device, grad=True)
+    x = random_data(shape, torch.bfloat16, device, grad=True)
+    weight = random_data((rank, shape[1]), dtype, device, grad=True)
     forwards: dict[str, Callable[..., Tensor]] = {
         "ours": lambda x, w: tm.dropout_linear(x, w, p=0.05),
         "stock": lambda x, w: F.linear(F.dropout(x.to(dtype), 0.05), w),
         "expected": lambda x, w: F.linear(_plain_dropout(x, 0.05), w.float()).to(dtype),
     }
-    forwards |= _compiled(forwards["stock"], device)
-    calls = _calls(forwards, (x, weight), _data((shape[0], rank), dtype, device))
-    return _workload(calls, 3 * x.nbytes, _ROUNDING[torch.bfloat16])
+    forwards |= compiled_peer(forwards["stock"], device)
+    calls = calls_of(forwards, (x, weight), random_data((shape[0], rank), dtype, device))
+    return workload_of(calls, 3 * x.nbytes, ROUNDING[torch.bfloat16])
 
 
 def masked_select(mask: Tensor, dtype: torch.dtype, *, backward: bool = False) -> Workload:
-    x, count = _data(mask.shape, dtype, mask.device.type, grad=backward), int(mask.sum())
-    floor = mask.numel() + _sector_bytes(mask, x.itemsize) + count * x.itemsize
+    x, count = random_data(mask.shape, dtype, mask.device.type, grad=backward), int(mask.sum())
+    floor = mask.numel() + sector_bytes(mask, x.itemsize) + count * x.itemsize
     forwards: dict[str, Callable[..., Tensor]] = {
         "ours": lambda x: tm.masked_select(x, mask),
         "stock": lambda x: torch.masked_select(x, mask),
         "index": lambda x: x.index_select(0, mask.nonzero()[:, 0]),
     }
     if backward:
-        grad = _data((count,), dtype, mask.device.type)
-        return _workload(_calls(forwards, (x,), grad), floor + grad.nbytes + x.nbytes)
-    calls = _calls(forwards, (x,))
+        grad = random_data((count,), dtype, mask.device.type)
+        return workload_of(calls_of(forwards, (x,), grad), floor + grad.nbytes + x.nbytes)
+    calls = calls_of(forwards, (x,))
     if x.is_cuda:
         calls["cub"] = lambda: cub.select(mask, x)
     elif dtype == torch.float32:
         calls["numpy"] = functools.partial(np.compress, mask.numpy(), x.numpy())
-    return _workload(calls, floor)
+    return workload_of(calls, floor)
 
 
 def masked_scatter(mask: Tensor, dtype: torch.dtype, *, check: bool = True) -> Workload:
     device = mask.device.type
-    x, source = _data(mask.shape, dtype, device), _data((int(mask.sum()),), dtype, device)
+    x, source = (
+        random_data(mask.shape, dtype, device),
+        random_data((int(mask.sum()),), dtype, device),
+    )
 
     def assign() -> Any:
         result = x.numpy().copy()
@@ -213,23 +225,23 @@ def masked_scatter(mask: Tensor, dtype: torch.dtype, *, check: bool = True) -> W
     }
     if x.is_cpu and dtype == torch.float32:
         peers["numpy"] = assign
-    floor = mask.numel() + _sector_bytes(~mask, x.itemsize) + source.nbytes + x.nbytes
+    floor = mask.numel() + sector_bytes(~mask, x.itemsize) + source.nbytes + x.nbytes
     return Workload(lambda: tm.masked_scatter(x, mask, source, check=check), peers, floor)
 
 
 def masked_fill(mask: Tensor, dtype: torch.dtype, batch: Shape = ()) -> Workload:
-    x = _data((*batch, *mask.shape), dtype, mask.device.type)
+    x = random_data((*batch, *mask.shape), dtype, mask.device.type)
     value = x.new_tensor(-1.0)
     forwards: dict[str, Callable[..., Tensor]] = {
         "ours": lambda x, mask: tm.masked_fill(x, mask, -1.0),
         "stock": lambda x, mask: x.masked_fill(mask, -1.0),
         "where": lambda x, mask: torch.where(mask, value, x),
     }
-    calls = _calls(forwards | _compiled(forwards["stock"], mask.device.type), (x, mask))
+    calls = calls_of(forwards | compiled_peer(forwards["stock"], mask.device.type), (x, mask))
     if x.is_cpu and dtype == torch.float32:
         calls["numpy"] = functools.partial(np.where, mask.numpy(), np.float32(-1), x.numpy())
-    floor = mask.numel() + math.prod(batch) * _sector_bytes(~mask, x.itemsize) + x.nbytes
-    return _workload(calls, floor)
+    floor = mask.numel() + math.prod(batch) * sector_bytes(~mask, x.itemsize) + x.nbytes
+    return workload_of(calls, floor)
 
 
 def nonzero(mask: Tensor) -> Workload:
@@ -248,7 +260,7 @@ def nonzero(mask: Tensor) -> Workload:
 def unmask(device: str, numel: int, count: int, cluster: int = 1) -> Workload:
     owner = torch.randint(count, (-(-numel // cluster), 1), dtype=torch.uint8, device=device)
     masks = [owner.expand(-1, cluster).flatten()[:numel] == k for k in range(count)]
-    values = [_data((int(mask.sum()),), torch.float32, device) for mask in masks]
+    values = [random_data((int(mask.sum()),), torch.float32, device) for mask in masks]
 
     def merge(write: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
         result = torch.empty(numel, device=device)
@@ -264,18 +276,18 @@ def unmask(device: str, numel: int, count: int, cluster: int = 1) -> Workload:
 
 
 def compress_rows(mask: Tensor, width: int) -> Workload:
-    x = _data((*mask.shape, width), torch.bfloat16, mask.device.type, grad=True)
+    x = random_data((*mask.shape, width), torch.bfloat16, mask.device.type, grad=True)
     grad = torch.randn_like(x.detach()[mask])
     forwards: dict[str, Callable[..., Tensor]] = {
         "ours": lambda x: tm.compress(x, mask),
         "stock": lambda x: x[mask],
         "index": lambda x: x.view(-1, width).index_select(0, mask.flatten().nonzero()[:, 0]),
     }
-    return _workload(_calls(forwards, (x,), grad), 3 * grad.nbytes + x.nbytes)
+    return workload_of(calls_of(forwards, (x,), grad), 3 * grad.nbytes + x.nbytes)
 
 
 def scatter_rows(mask: Tensor, width: int) -> Workload:
-    x = _data((*mask.shape, width), torch.bfloat16, mask.device.type, grad=True)
+    x = random_data((*mask.shape, width), torch.bfloat16, mask.device.type, grad=True)
     source = torch.randn_like(x.detach()[mask], requires_grad=True)
     expanded = mask[..., None].expand_as(x)
 
@@ -287,13 +299,13 @@ def scatter_rows(mask: Tensor, width: int) -> Workload:
         "stock": lambda x, source: x.masked_scatter(expanded, source),
         "index": by_index,
     }
-    calls = _calls(forwards, (x, source), torch.randn_like(x))
-    return _workload(calls, 4 * x.nbytes + source.nbytes)
+    calls = calls_of(forwards, (x, source), torch.randn_like(x))
+    return workload_of(calls, 4 * x.nbytes + source.nbytes)
 
 
 def three_tensors(mask: Tensor) -> Workload:
     edges = torch.randint(2**40, (2, len(mask)), device=mask.device)
-    a, b = (_data(mask.shape, torch.float32, mask.device.type) for _ in range(2))
+    a, b = (random_data(mask.shape, torch.float32, mask.device.type) for _ in range(2))
 
     def ours() -> tuple[Tensor, ...]:
         packed = tm.PackedMask(mask)
@@ -303,7 +315,7 @@ def three_tensors(mask: Tensor) -> Workload:
         index = mask.nonzero()[:, 0]
         return edges.index_select(1, index), a.index_select(0, index), b.index_select(0, index)
 
-    floor = len(mask) + 2 * (_sector_bytes(mask, 8) + _sector_bytes(mask, 4)) + 24 * int(mask.sum())
+    floor = len(mask) + 2 * (sector_bytes(mask, 8) + sector_bytes(mask, 4)) + 24 * int(mask.sum())
     peers: dict[str, Call] = {
         "stock": lambda: (edges[:, mask], a[mask], b[mask]),
         "index": by_index,
@@ -314,7 +326,7 @@ def three_tensors(mask: Tensor) -> Workload:
 def take(
     device: str, shape: Shape, dtype: torch.dtype, count: int, dim: int = 0, **options: Any
 ) -> Workload:
-    x, length = _data(shape, dtype, device), shape[dim]
+    x, length = random_data(shape, dtype, device), shape[dim]
     index = torch.randint(length, (count,), device=device)
     clips, axis = options.get("mode") == "clip", dim if len(shape) > 1 else None
     forwards: dict[str, Callable[..., Tensor]] = {
@@ -326,25 +338,24 @@ def take(
     }
     if len(shape) == 1 and not clips:
         forwards["take"] = torch.take
-    calls = _calls(forwards | _compiled(forwards["stock"], device), (x, index))
+    calls = calls_of(forwards | compiled_peer(forwards["stock"], device), (x, index))
     if x.is_cpu and dtype == torch.float32:
         calls["numpy"] = functools.partial(np.take, x.numpy(), index.numpy(), dim)
     row = math.prod(shape[dim + 1 :]) * x.itemsize
     sectors = (index * row + row - 1) // SECTOR - index * row // SECTOR + 1
     read = x.nbytes if dim > 0 else int(sectors.sum()) * SECTOR
-    return _workload(calls, index.nbytes + read + x.nbytes // length * count)
+    return workload_of(calls, index.nbytes + read + x.nbytes // length * count)
 
 
 def embedding(device: str, shape: Shape, dtype: torch.dtype, count: int) -> Workload:
-    weight = _data(shape, dtype, device, grad=True)
-    ranks = (shape[0] ** torch.rand(count, dtype=torch.float64, device=device)).long() - 1
-    ids = torch.randperm(shape[0], device=device)[ranks]  # Zipf's law, in no order.
+    weight = random_data(shape, dtype, device, grad=True)
+    ids = make_ids("Zipf", count, shape[0], device)
     forwards: dict[str, Callable[..., Tensor]] = {
         "ours": lambda w: tm.embedding(ids, w),
         "stock": lambda w: F.embedding(ids, w),
         "atomics": lambda w: w.index_select(0, ids),
         "expected": lambda w: w.float().index_select(0, ids).to(dtype),
     }
-    grad = _data((count, shape[1]), dtype, device)
+    grad = random_data((count, shape[1]), dtype, device)
     floor = len(ids.unique()) * grad[0].nbytes + 2 * (grad.nbytes + ids.nbytes) + weight.nbytes
-    return _workload(_calls(forwards, (weight,), grad), floor, max(1e-4, _ROUNDING[dtype]))
+    return workload_of(calls_of(forwards, (weight,), grad), floor, max(1e-4, ROUNDING[dtype]))

@@ -71,6 +71,7 @@ STATIC = {
         x * tm.dropout_mask(x.shape, 0.5, seed=1, device=x.device)
     ),
     "dropout_add": lambda x, mask, index: tm.dropout_add(x, x * x, bias=x[0], seed=1),
+    "drop_path_add": lambda x, mask, index: tm.dropout_add(x, x * x, shared_dims=(1,), seed=1),
     "dropout_linear": lambda x, mask, index: tm.dropout_linear(x, x[:3], x[0, :3], seed=1),
     "lora_linear": lambda x, mask, index: tm.lora_linear(
         x, x[:4], x[0, :4], x[2:4], x[:4, :2], 0.25, 0.5, seed=1

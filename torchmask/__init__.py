@@ -4,8 +4,8 @@ Importing this compiles nothing. The first call on a device builds that device's
 """
 
 from torchmask import nn
-from torchmask._integrations.override import override
 from torchmask._integrations.patch import patch, unpatch
+from torchmask._integrations.routes import disable, enable, override, route_counts
 from torchmask._ops.aggregate import aggregate, embedding_bag
 from torchmask._ops.dropout import (
     alpha_dropout,
@@ -61,6 +61,7 @@ __all__ = [
     "argwhere",
     "compress",
     "decompress",
+    "disable",
     "dropout",
     "dropout1d",
     "dropout2d",
@@ -70,6 +71,7 @@ __all__ = [
     "dropout_mask",
     "embedding",
     "embedding_bag",
+    "enable",
     "feature_alpha_dropout",
     "gather",
     "index_add",
@@ -94,6 +96,7 @@ __all__ = [
     "nonzero_static",
     "override",
     "patch",
+    "route_counts",
     "scatter_add",
     "scatter_add_",
     "scatter_reduce",

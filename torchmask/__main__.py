@@ -1,4 +1,4 @@
-"""python -m torchmask: look at, fill and empty the cache of compiled libraries."""
+"""python -m torchmask: run a program under enable(), or manage the compiled libraries."""
 
 import argparse
 import os
@@ -10,6 +10,7 @@ import torch
 
 import torchmask
 from torchmask._build import architectures, cache, recipe, toolchain
+from torchmask._integrations import launcher
 
 
 def _info(_: argparse.Namespace) -> None:
@@ -63,8 +64,12 @@ def _clean(_: argparse.Namespace) -> None:
 
 
 def _main() -> None:
+    # What follows `run` is the program's own, and must reach it as it was typed.
+    if sys.argv[1:2] == ["run"]:
+        return launcher.run(sys.argv[2:])
     parser = argparse.ArgumentParser(prog="python -m torchmask", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="command")
+    commands.add_parser("run", help="run a script, or -m a module, under torchmask.enable()")
     commands.add_parser("info", help="show the toolchain and the cache").set_defaults(run=_info)
     build = commands.add_parser(
         "build",

@@ -1,4 +1,4 @@
-"""Dropout modules that store no mask. Each is a subclass of torch's."""
+"""Dropout modules that store no mask. Each but `DropPath` is a subclass of torch's."""
 
 import importlib
 from typing import Any
@@ -9,10 +9,19 @@ from torchmask._ops.modules import (
     Dropout1d,
     Dropout2d,
     Dropout3d,
+    DropPath,
     FeatureAlphaDropout,
 )
 
-__all__ = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "FeatureAlphaDropout"]
+__all__ = [
+    "AlphaDropout",
+    "DropPath",
+    "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
+    "FeatureAlphaDropout",
+]
 
 # Pickles of patched models name these. They load on demand, as they need optional libraries.
 _PICKLED = {

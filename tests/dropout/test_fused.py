@@ -1,4 +1,5 @@
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -61,6 +62,35 @@ def test_add_broadcasts_and_differentiates(device, shapes):
     assert_same(tm.dropout_add(x, residual, bias=bias, seed=42), expected)
     check_derivatives(lambda x, r, b: tm.dropout_add(x, r, bias=b, seed=42), x, residual, bias)
     assert saved_bytes(lambda: tm.dropout_add(x, residual, bias=bias)) <= 16
+
+
+@pytest.mark.parametrize("shared_dims", [(1, 2), (0,), (-1,)])
+def test_add_shares_decisions(device, shared_dims):
+    x, residual = leaf(9, 5, 24, device=device), leaf(2, 9, 5, 24, device=device)
+    result = tm.dropout_add(x, residual, 0.3, shared_dims=shared_dims, seed=1)
+    expected = residual + reference_dropout(x, 0.3, 1, shared_dims)
+    assert_same(result, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (result, expected)))
+    with pytest.raises(IndexError, match="dropout_add: shared_dims"):
+        tm.dropout_add(x, residual, shared_dims=(3,))
+
+
+@pytest.mark.parametrize("shape", [(200,), (200, 3), (200, 2, 3, 4, 5)])
+def test_drop_path_decides_once_a_sample(device, shape):
+    module, x = tm.nn.DropPath(0.75), torch.ones(shape, device=device)
+    samples = module(x).view(200, -1)
+    assert (samples == samples[:, :1]).all()
+    assert samples.unique().tolist() == [0, 4]
+    assert 25 < samples[:, 0].count_nonzero() < 75
+    assert module.eval()(x) is x
+
+
+def test_drop_path_is_an_ordinary_module():
+    model = pickle.loads(pickle.dumps(torch.nn.Sequential(tm.nn.DropPath(0.1))))
+    assert (repr(model[0]), model.state_dict(), tm.unpatch(model)) == ("DropPath(p=0.1)", {}, [])
+    assert torch.fx.symbolic_trace(model)(torch.ones(99, 2)).min() == 0
+    with pytest.raises(ValueError, match="DropPath: p must lie"):
+        tm.nn.DropPath(2)
 
 
 def test_eval_draws_nothing(device):

@@ -82,7 +82,18 @@ CALLS = {
     ),
 }
 
-NOT_OPS = {"load_ops", "nn", "override", "patch", "unpatch", "masked_copy", "masked_copy_"}
+NOT_OPS = {
+    "enable",
+    "disable",
+    "route_counts",
+    "load_ops",
+    "nn",
+    "override",
+    "patch",
+    "unpatch",
+    "masked_copy",
+    "masked_copy_",
+}
 
 
 def argument(name, device):

@@ -45,7 +45,7 @@ def matching(root: Path, patterns: tuple[str, ...]) -> list[Path]:
 CPU = Recipe(
     "cpu",
     files=("cpu/**/*.cpp",),
-    units=("ops/masks", "ops/dropout", "ops/index", "ops/lora", "ops/support"),
+    units=("ops/masks", "ops/dropout", "ops/index", "ops/lora", "ops/routes", "ops/support"),
     headers=("core/*.h", "cpu/**/*.h"),
 )
 CUDA = Recipe(

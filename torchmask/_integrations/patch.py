@@ -16,7 +16,9 @@ from torch.torch_version import TorchVersion
 from torchmask import nn
 from torchmask._integrations.classes import change_class, hides_forward, own_class
 
-_DROPOUTS = {getattr(torch.nn, name): getattr(nn, name) for name in nn.__all__}
+_DROPOUTS = {
+    getattr(torch.nn, name): getattr(nn, name) for name in nn.__all__ if name != "DropPath"
+}
 _OLDEST_PEFT = "0.16"
 _HIDDEN_FORWARD = "its forward was replaced by a wrapper that torchmask cannot see into"
 

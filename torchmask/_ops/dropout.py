@@ -145,15 +145,19 @@ def dropout_add(
     training: bool = True,
     *,
     bias: Tensor | None = None,
+    shared_dims: Sequence[int] = (),
     seed: Seed | None = None,
     generator: Generator | None = None,
 ) -> Tensor:
-    """`residual + dropout(input + bias)` in one pass, rounded once."""
+    """`residual + dropout(input + bias)` in one pass, rounded once.
+
+    One decision is shared along each dim of `input + bias` that is in `shared_dims`.
+    """
     check_options("dropout_add", input, p, seed, generator)
     if is_idle(input, p, training):
         p, seed, generator = 0.0, 0, None
     seed = explicit_seed("dropout_add", input, seed, generator)
-    return call("dropout_add", input, residual, bias, p, seed, generator)
+    return call("dropout_add", input, residual, bias, p, seed, generator, shared_dims)
 
 
 # Stands for the dims after the channels, which are worked out only if there is dropping to do.

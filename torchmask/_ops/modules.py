@@ -15,6 +15,8 @@ from torchmask._ops.dropout import (
     dropout3d,
     feature_alpha_dropout,
 )
+from torchmask._ops.randomness import check_p
+from torchmask._runtime.type_checks import check_tensor
 
 _PUBLIC_MODULE = "torchmask.nn"
 
@@ -79,6 +81,22 @@ class AlphaDropout(_Module, torch.nn.AlphaDropout):
 class FeatureAlphaDropout(_Module, torch.nn.FeatureAlphaDropout):
     def _drop(self, input: Tensor) -> Tensor:
         return feature_alpha_dropout(input, self.p, self.training)
+
+
+class DropPath(_Module, torch.nn.Module):
+    """Stochastic depth: drops each sample, along dim 0, as a whole, and scales the others."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__()
+        check_p("DropPath", p)
+        self.p = p
+
+    def _drop(self, input: Tensor) -> Tensor:
+        check_tensor("DropPath", "input", input)
+        return dropout(input, self.p, self.training, shared_dims=tuple(range(1, input.dim())))
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}"
 
 
 # Pickles name the public module.

@@ -100,12 +100,15 @@ def _dropout_add(
     p: float,
     seed: Tensor | None,
     generator: Generator | None,
+    shared_dims: tuple[int, ...],
 ) -> Tensor:
     dtype = torch.result_type(input, residual)
     if bias is not None:
         dtype = torch.promote_types(dtype, torch.result_type(input, bias))
     input = input.to(torch.promote_types(dtype, torch.float32))
-    dropped = _dropout(input if bias is None else input + bias, p, seed=seed, generator=generator)
+    dropped = _dropout(
+        input if bias is None else input + bias, p, shared_dims, False, seed, generator
+    )
     return (residual + dropped).to(dtype)
 
 

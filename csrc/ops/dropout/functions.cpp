@@ -77,7 +77,8 @@ Tensor dropout_mask(const Tensor& seed, double p, Shape shape, at::IntArrayRef s
 }
 
 Tensor dropout_add(const Tensor& input, const Tensor& residual, const OptionalTensor& bias,
-                   double p, const OptionalTensor& seed, OptionalGenerator generator) {
+                   double p, const OptionalTensor& seed, OptionalGenerator generator,
+                   at::IntArrayRef shared_dims) {
   const char* op = "dropout_add";
   check_real(op, "input", input);
   ShapeVector dropped(input.sym_sizes());
@@ -98,7 +99,7 @@ Tensor dropout_add(const Tensor& input, const Tensor& residual, const OptionalTe
   const ScalarType dtype = at::native::result_type(types);
 
   // Where only the residual has a dim, one decision is shared along it.
-  ShapeVector strides = stream_strides(op, dropped);
+  ShapeVector strides = stream_strides(op, dropped, shared_dims);
   strides.insert(strides.begin(), shape.size() - dropped.size(), 0);
   const auto ready = [&](const Tensor& addend) {
     return expand_to(convert(addend, input.options().dtype(dtype)), shape);
@@ -130,7 +131,7 @@ TORCH_LIBRARY_FRAGMENT(torchmask, library) {
                   dropout_mask);
   define_function(library,
                   "dropout_add(Tensor input, Tensor residual, Tensor? bias, float p, Tensor? seed, "
-                  "Generator? generator) -> Tensor",
+                  "Generator? generator, int[] shared_dims) -> Tensor",
                   dropout_add, random);
 }
 

@@ -68,8 +68,8 @@ extern const Operator<Tensor(const Tensor& base, int64_t dim, const Tensor& ids,
 
 // These two are for a contiguous target that can_write_directly. Only the first has a derivative.
 void sum_rows_in_place(const Tensor& target, const Tensor& input, const Tensor& index, int64_t dim,
-                       int64_t dims, OptionalDim along, int64_t mode, bool check,
-                       std::string_view op);
+                       int64_t dims, OptionalDim along, int64_t mode, bool deterministic,
+                       bool check, std::string_view op);
 void put_rows_in_place(const Tensor& target, int64_t dim, const Tensor& ids, const Tensor& values);
 
 // The narrowest dtype for the ids and the sort of these many members and groups.

@@ -105,7 +105,7 @@ Tensor dot_kernel(const Tensor& by_group, const Tensor& by_source, const Links& 
       .list(Backend(output.device()), members,
             order_in(sort, (by_groups ? by_group : by_source).size(1)), links.groups.ids, by_group,
             dots);
-  return dots.is_same(output) ? output : dots.sum({0, 2});
+  return dots.is_same(output) ? output : dots.sum(at::IntArrayRef{0, 2});
 }
 
 // Of shape [1, size, 1].

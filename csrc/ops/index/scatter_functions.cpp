@@ -104,7 +104,8 @@ Tensor write_rows(const char* op, const Tensor& input, const Address& at, const 
   const auto finish = [&](const Tensor& result) { return in_place ? input.copy_(result) : result; };
   const Shape shape = input.sym_sizes(), block = shape.slice(at.dim, at.dims);
   if (is_plain_sum && direct) {
-    sum_rows_in_place(input, source, at.index, at.dim, at.dims, at.along, at.mode, check, op);
+    sum_rows_in_place(input, source, at.index, at.dim, at.dims, at.along, at.mode, false, check,
+                      op);
     return input;
   }
   if (is_plain_sum) {

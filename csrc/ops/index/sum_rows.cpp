@@ -134,13 +134,14 @@ Tensor sum_rows_autograd(const Tensor& input, const Tensor& index, const Optiona
 }  // namespace
 
 void sum_rows_in_place(const Tensor& target, const Tensor& input, const Tensor& index, int64_t dim,
-                       int64_t dims, OptionalDim along, int64_t mode, bool check,
-                       std::string_view op) {
-  with_sum_derivatives(
-      input, index, {}, target, target.sym_sizes(), dim, dims, along, mode, false, [&] {
-        sum_into(target, target, input, index, {}, dim, dims, along, mode, false, check, op);
-        return target;
-      });
+                       int64_t dims, OptionalDim along, int64_t mode, bool deterministic,
+                       bool check, std::string_view op) {
+  with_sum_derivatives(input, index, {}, target, target.sym_sizes(), dim, dims, along, mode,
+                       deterministic, [&] {
+                         sum_into(target, target, input, index, {}, dim, dims, along, mode,
+                                  deterministic, check, op);
+                         return target;
+                       });
 }
 
 TORCH_LIBRARY_FRAGMENT(torchmask, library) {

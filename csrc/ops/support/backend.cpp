@@ -70,7 +70,6 @@ c10::SmallVector<int64_t, 8> Backend::read_counts(const int64_t* counts, int64_t
 
 TORCH_LIBRARY(torchmask, library) {
   library.def("_gpu_address() -> int");
-  library.def("_max_dims", []() -> int64_t { return Layout::kMaxDims; });
   // These let tests and benchmarks force each instruction set.
   library.def("_supported_simd", &cpu::supported_simd);
   library.def("_use_simd", [](const std::string& name) { cpu::use_simd(name); });

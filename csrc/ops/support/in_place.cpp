@@ -62,8 +62,4 @@ void mark_changed(const Tensor& target) {
   torch::autograd::impl::bump_version(target);
 }
 
-TORCH_LIBRARY_FRAGMENT(torchmask, library) {
-  define_function(library, "may_overlap(Tensor tensor) -> bool", may_overlap);
-}
-
 }  // namespace torchmask

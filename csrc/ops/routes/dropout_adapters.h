@@ -1,0 +1,35 @@
+#pragma once
+
+#include <numeric>
+
+#include "route.h"
+
+namespace torchmask::routes {
+
+inline bool can_drop(const Tensor& input) {
+  return is_plain(input) && input.is_floating_point() && input.numel() > 0;
+}
+
+enum DropoutKind { kElements = 0, kChannels = 1, kAlpha = 2, kInPlace = 4 };
+
+template <int kKind>
+OptionalTensor dropout(const Tensor& input, double p, bool train) {
+  using OptionalGenerator = std::optional<at::Generator>;
+  static const Operator<Tensor(const Tensor&, double, at::IntArrayRef, bool, const OptionalTensor&,
+                               OptionalGenerator, OptionalShape, OptionalShape)>
+      ours("dropout");
+  static const Operator<void(const Tensor&, double, at::IntArrayRef, bool, const OptionalTensor&,
+                             OptionalGenerator)>
+      ours_in_place("dropout_");
+  if (!train || !(p > 0 && p <= 1) || !can_drop(input) || (kKind & kChannels && input.dim() < 2) ||
+      is_being_traced() || !is_on_for_dropout()) {
+    return {};
+  }
+  at::DimVector shared(kKind & kChannels ? input.dim() - 2 : 0);
+  std::iota(shared.begin(), shared.end(), 2);
+  if (!(kKind & kInPlace)) return ours(input, p, shared, kKind & kAlpha, {}, {}, {}, {});
+  ours_in_place(input, p, shared, kKind & kAlpha, {}, {});
+  return input;
+}
+
+}  // namespace torchmask::routes

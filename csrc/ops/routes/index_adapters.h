@@ -1,0 +1,311 @@
+#pragma once
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/full.h>
+#include <c10/util/strides.h>
+
+#include "../index/reduce.h"
+#include "mask_adapters.h"
+
+namespace torchmask::routes {
+
+inline bool is_index_for(const Tensor& index, const Tensor& self, bool may_be_int32 = true) {
+  return (index.scalar_type() == at::kLong || (may_be_int32 && index.scalar_type() == at::kInt)) &&
+         index.device() == self.device();
+}
+
+inline bool has_dim(const Tensor& self, int64_t dim) {
+  return dim >= -self.dim() && dim < self.dim();
+}
+
+// The elements of a row: those of the dims after `dim`.
+inline int64_t row_of(const Tensor& self, int64_t dim) {
+  return Axis(self.sizes(), dim < 0 ? dim + self.dim() : dim, 1).inner;
+}
+
+// For an index that names whole slices along `dim`.
+inline bool slices_pay(const Thresholds& thresholds, const Tensor& self, int64_t dim,
+                       const Tensor& index) {
+  return has_dim(self, dim) && self.numel() > 0 &&
+         pays(thresholds, self, self.numel() / self.size(dim) * index.numel(), row_of(self, dim));
+}
+
+// For an index as in gather, whose rows are the trailing dims along which it is expanded.
+inline bool aligned_pays(const Thresholds& thresholds, const Tensor& self, int64_t dim,
+                         const Tensor& index) {
+  if (!has_dim(self, dim) || index.dim() != self.dim() || !is_index_for(index, self)) return false;
+  int64_t row = 1;
+  for (int64_t d = index.dim() - 1; d > (dim < 0 ? dim + self.dim() : dim); --d) {
+    if ((index.size(d) > 1 && index.stride(d) != 0) || index.size(d) != self.size(d)) break;
+    row *= index.size(d);
+  }
+  return pays(thresholds, self, index.numel(), row);
+}
+
+// The kernels reduce other dtypes only through a copy.
+inline bool can_reduce(const Tensor& source) {
+  return reduced_as(source.scalar_type()) == source.scalar_type() &&
+         (ignores_thresholds() || is_row_major(source));
+}
+
+inline Tensor take_along(const Tensor& self, const Tensor& index, OptionalDim dim) {
+  static const Operator<Tensor(const Tensor&, const Tensor&, bool, OptionalDim, std::string_view,
+                               const Scalar&, const OptionalTensor&)>
+      ours("take");
+  return ours(self, index, false, dim, "raise", 0, {});
+}
+
+inline OptionalTensor take(const Tensor& self, const Tensor& index) {
+  if (!is_index_for(index, self, false) || !pays(kGather, self, index.numel())) return {};
+  return take_along(self, index, {});
+}
+
+inline OptionalTensor index_select(const Tensor& self, int64_t dim, const Tensor& index) {
+  static const Operator<Tensor(const Tensor&, int64_t, const Tensor&, bool)> ours("index_select");
+  if (!is_index_for(index, self) || index.dim() > 1 || !slices_pay(kGather, self, dim, index))
+    return {};
+  return ours(self, dim, index, false);
+}
+
+inline OptionalTensor gather(const Tensor& self, int64_t dim, const Tensor& index,
+                             bool sparse_grad) {
+  static const Operator<Tensor(const Tensor&, int64_t, const Tensor&, bool)> ours("gather");
+  if (sparse_grad || !aligned_pays(kAlignedGather, self, dim, index)) return {};
+  return ours(self, dim, index, false);
+}
+
+template <bool kInPlace>
+OptionalTensor index_add(const Tensor& self, int64_t dim, const Tensor& index, const Tensor& source,
+                         const Scalar& alpha) {
+  static const Writer<int64_t, const Tensor&, const Tensor&, const Scalar&, bool> ours(
+      "index_add", "index_add_");
+  if (!is_index_for(index, self) || !slices_pay(kSum, self, dim, index) || !can_reduce(source) ||
+      source.dim() != self.dim() || !(self.is_floating_point() || alpha.equal(1)) ||
+      (kInPlace && !can_change(self, index, source))) {
+    return {};
+  }
+  return ours(kInPlace, self, dim, index, source, alpha, false);
+}
+
+template <bool kInPlace>
+OptionalTensor index_copy(const Tensor& self, int64_t dim, const Tensor& index,
+                          const Tensor& source) {
+  static const Writer<int64_t, const Tensor&, const Tensor&, bool> ours("index_copy",
+                                                                        "index_copy_");
+  if (!is_index_for(index, self, false) || !slices_pay(kCopy, self, dim, index) ||
+      source.dim() != self.dim() || (kInPlace && !can_change(self, index, source))) {
+    return {};
+  }
+  return ours(kInPlace, self, dim, index, source, false);
+}
+
+template <bool kInPlace>
+OptionalTensor scatter_add(const Tensor& self, int64_t dim, const Tensor& index,
+                           const Tensor& source) {
+  static const Writer<int64_t, const Tensor&, const Tensor&, bool> ours("scatter_add",
+                                                                        "scatter_add_");
+  if (!aligned_pays(kSum, self, dim, index) || !can_reduce(source) ||
+      (kInPlace && !can_change(self, index, source))) {
+    return {};
+  }
+  return ours(kInPlace, self, dim, index, source, false);
+}
+
+template <bool kInPlace>
+OptionalTensor scatter_reduce(const Tensor& self, int64_t dim, const Tensor& index,
+                              const Tensor& source, std::string_view name, bool include_self) {
+  static const Writer<int64_t, const Tensor&, const Tensor&, std::string_view, bool, bool> ours(
+      "scatter_reduce", "scatter_reduce_");
+  // torch's mean of integers wraps around in their own type before it divides.
+  if (name == "prod" || self.is_complex() || (name == "mean" && !self.is_floating_point()) ||
+      !aligned_pays(kReduce, self, dim, index) || !can_reduce(source) ||
+      (kInPlace && !can_change(self, index, source))) {
+    return {};
+  }
+  return ours(kInPlace, self, dim, index, source, name, include_self, false);
+}
+
+// The one tensor in `x[:, ..., index]`, if there is just one, and the dims that it covers.
+struct SoleIndex {
+  SoleIndex(const Tensor& self, const Indexing& indices) {
+    for (size_t k = 0; k < indices.size(); ++k) {
+      const OptionalTensor entry = indices.get(k);
+      if (!entry || !entry->defined()) continue;
+      if (tensor.defined()) return;
+      tensor = *entry, dim = k;
+    }
+    if (!tensor.defined() || tensor.dim() == 0) return;
+    is_mask = is_mask_for(tensor, self);
+    dims = is_mask ? tensor.dim() : 1;
+    found =
+        (is_mask || is_index_for(tensor, self)) && int64_t(indices.size()) - 1 + dims <= self.dim();
+  }
+
+  // torch orders the dims of its result by the strides of `self` and of the index.
+  bool gives_contiguous(const Tensor& self) const {
+    int64_t inner_stride = 0, inner_size = 1;
+    for (int64_t d = self.dim() - 1; d >= 0; --d) {
+      if (d >= dim && d < dim + dims) continue;
+      if (self.stride(d) < inner_stride + (inner_size > 1) || self.stride(d) == 0) return false;
+      inner_stride = self.stride(d), inner_size = self.size(d);
+    }
+    return is_mask || tensor.dim() == 1 ||
+           tensor.strides() == at::IntArrayRef(c10::contiguous_strides(tensor.sizes()));
+  }
+
+  Tensor tensor;
+  int64_t dim = 0, dims = 0;
+  bool is_mask = false, found = false;
+};
+
+inline OptionalTensor index(const Tensor& self, const Indexing& indices) {
+  static const Operator<Tensor(const Tensor&, const Tensor&, OptionalShape, OptionalSize, int64_t,
+                               OptionalSize, const Scalar&, const OptionalTensor&)>
+      compress("compress");
+  const SoleIndex by(self, indices);
+  if (!by.found ||
+      !(by.is_mask ? mask_pays(kCountingMask, self, by.tensor)
+                   : slices_pay(kGather, self, by.dim, by.tensor)) ||
+      !by.gives_contiguous(self)) {
+    return {};
+  }
+  return by.is_mask ? compress(self, by.tensor, {}, {}, by.dim, {}, 0, {})
+                    : take_along(self, by.tensor, by.dim);
+}
+
+inline OptionalTensor put_by_mask(const Tensor& self, const SoleIndex& by, const Tensor& values,
+                                  bool accumulate) {
+  static const Operator<void(const Tensor&, const Tensor&, OptionalShape, OptionalSize,
+                             const Scalar&, const OptionalTensor&, int64_t, bool, bool)>
+      ours("masked_put_");
+  const bool is_fill = values.numel() == 1 && !accumulate;
+  if (!mask_pays(is_fill ? kFill : kCountingMask, self, by.tensor) ||
+      values.dim() > self.dim() - by.dims + 1 || (accumulate && !can_reduce(values))) {
+    return {};
+  }
+  ours(writable(self), by.tensor, {}, {}, 0, is_fill ? values.reshape({}) : values, by.dim,
+       accumulate, true);
+  return self;
+}
+
+inline OptionalTensor put_by_index(const Tensor& self, const SoleIndex& by, const Tensor& values,
+                                   bool accumulate) {
+  if (!slices_pay(accumulate ? kSortedSum : kCopy, self, by.dim, by.tensor) ||
+      (accumulate && !can_reduce(values)))
+    return {};
+  const Shape shape = self.sym_sizes();
+  const Tensor source = convert(values, self.options())
+                            .expand_symint(replace_dims(shape, by.dim, 1, by.tensor.sym_sizes()))
+                            .reshape_symint(replace_dims(shape, by.dim, 1, by.tensor.sym_numel()));
+  constexpr auto kFromEitherEnd = static_cast<int64_t>(IndexMode::kRaise);
+  const at::AutoDispatchBelowADInplaceOrView below;
+  if (accumulate) {  // torch's sum is deterministic on a GPU.
+    sum_rows_in_place(writable(self), source, by.tensor, by.dim, 1, {}, kFromEitherEnd, true, false,
+                      "index_put_");
+  } else {
+    const Tensor ids = to_ids(by.tensor, shape[by.dim], {}, kFromEitherEnd,
+                              id_dtype(by.tensor.sym_numel(), shape[by.dim]), false, "index_put_");
+    put_rows_in_place(writable(self), by.dim, ids, source);
+  }
+  return self;
+}
+
+inline OptionalTensor index_put(const Tensor& self, const Indexing& indices, const Tensor& values,
+                                bool accumulate, bool /*unsafe*/) {
+  const SoleIndex by(self, indices);
+  if (!by.found || values.scalar_type() != self.scalar_type() ||
+      (values.device() != self.device() && !(values.is_cpu() && values.dim() == 0)) ||
+      !can_change(self, by.tensor, values)) {
+    return {};
+  }
+  return (by.is_mask ? put_by_mask : put_by_index)(self, by, values, accumulate);
+}
+
+inline OptionalTensor embedding(const Tensor& weight, const Tensor& ids, SymInt padding,
+                                bool scale_grad_by_freq, bool sparse) {
+  // torch's sparse gradient is not coalesced, and on the CPU it scales by other counts.
+  if (sparse || scale_grad_by_freq || weight.dim() != 2 || !is_index_for(ids, weight) ||
+      !slices_pay(kGather, weight, 0, ids)) {
+    return {};
+  }
+  return embed(weight, ids, static_cast<int64_t>(IndexMode::kRaiseIfNegative), false,
+               greater(kNoRow, padding.expect_int()), false, false);
+}
+
+inline Tensor ids_without(const Tensor& index, const SymInt& size, int64_t padding) {
+  const Tensor ids =
+      to_ids(index, size, {}, kResolved, id_dtype(index.sym_numel(), size), false, "embedding");
+  return padding < 0 ? ids : ids.where(ids.ne(padding), kNoRow);
+}
+
+inline OptionalTensor embedding_gradient(const Tensor& grad, const Tensor& index, SymInt size,
+                                         SymInt padding, bool scale_grad_by_freq) {
+  if (scale_grad_by_freq || !grad.is_floating_point() || !is_index_for(index, grad) ||
+      grad.dim() == 0 || grad.numel() != index.numel() * grad.size(-1) ||
+      !pays(kSortedSum, grad, grad.numel(), grad.size(-1))) {
+    return {};
+  }
+  return sum_rows(grad, ids_without(index, size, padding.expect_int()), {}, {},
+                  {size, grad.sym_size(-1)}, 0, 1, {}, kResolved, true, false, "embedding");
+}
+
+enum BagMode : int64_t { kSumOfBag, kMeanOfBag };
+
+inline bool can_bag(const Tensor& rows, const Tensor& index, int64_t mode,
+                    const OptionalTensor& weights) {
+  return (mode == kSumOfBag || mode == kMeanOfBag) && rows.is_floating_point() && rows.dim() == 2 &&
+         index.dim() == 1 && is_index_for(index, rows) &&
+         (!weights || !weights->defined() ||
+          (mode == kSumOfBag && weights->sizes() == index.sizes() &&
+           weights->options().type_equal(rows.options())));
+}
+
+inline Tensor bag_weights(const OptionalTensor& weights) {
+  return weights && weights->defined() ? weights->to(accumulator_of(weights->scalar_type()))
+                                       : Tensor();
+}
+
+// Returns what torch's derivative needs too: the bag of each id, the size of each bag and, for a
+// maximum, its place. On the CPU, which of those are filled in depends on torch's own fast paths.
+inline std::optional<std::tuple<Tensor, Tensor, Tensor, Tensor>> embedding_bag(
+    const Tensor& weight, const Tensor& index, const Tensor& offsets, bool, int64_t mode, bool,
+    const OptionalTensor& weights, bool include_last_offset, int64_t padding) {
+  if (!weight.is_cuda() || padding >= 0 || include_last_offset ||
+      !can_bag(weight, index, mode, weights) || offsets.dim() != 1 ||
+      !offsets.options().type_equal(index.options()) || offsets.device() != index.device() ||
+      !slices_pay(kBags, weight, 0, index)) {
+    return {};
+  }
+  const int64_t bags = offsets.numel(), members = index.numel(), rows = weight.size(0);
+  const auto [ids, sort] =
+      group_by_offsets(at::cat({offsets, at::full(1, members, offsets.options())}), members,
+                       index.scalar_type(), false, "embedding_bag");
+  const Tensor sources =
+      to_ids(index, SymInt(rows), {}, static_cast<int64_t>(IndexMode::kRaiseIfNegative),
+             id_dtype(members, rows), false, "embedding_bag");
+  const Tensor sums = reduce(weight.unsqueeze(0), bag_weights(weights), {{ids, sort}, {sources}},
+                             bags, mode == kSumOfBag ? Reduction::kSum : Reduction::kMean);
+  return std::tuple(sums[0].variable_data(), ids, sort.diff(),
+                    allocate(SymInt(0), index.options()));
+}
+
+inline OptionalTensor bag_gradient(const Tensor& grad, const Tensor& index, const Tensor& bag_of_id,
+                                   const Tensor& bag_sizes, const Tensor& /*places_of_maxima*/,
+                                   SymInt size, bool scale_grad_by_freq, int64_t mode,
+                                   const OptionalTensor& weights, int64_t padding) {
+  if (scale_grad_by_freq || !can_bag(grad, index, mode, weights) ||
+      bag_of_id.sizes() != index.sizes() || !slices_pay(kSortedSum, grad, 0, index)) {
+    return {};
+  }
+  const int64_t bags = grad.size(0);
+  const Tensor shares = mode == kSumOfBag ? grad
+                                          : grad.div(bag_sizes.narrow(0, 0, bags)
+                                                         .clamp_min(1)
+                                                         .unsqueeze(1)
+                                                         .to(accumulator_of(grad.scalar_type())))
+                                                .to(grad.scalar_type());
+  const Links links{{ids_without(index, size, padding)}, {ids_without(bag_of_id, bags, kNoRow)}};
+  return reduce(shares.unsqueeze(0), bag_weights(weights), links, size)[0].variable_data();
+}
+
+}  // namespace torchmask::routes

@@ -1,0 +1,159 @@
+// How one of torch's ops gets a route.
+//
+// An adapter has the signature of torch's op. It calls torchmask's function, or returns nothing to
+// leave the call to torch. It must do that for whatever torch would refuse, warn of or lay out
+// otherwise. Where torchmask raises, it has written nothing, so torch then runs and raises its own.
+#pragma once
+
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include "../support/autograd.h"
+#include "switches.h"
+
+namespace torchmask::routes {
+
+using Key = c10::DispatchKey;
+using Indexing = c10::List<OptionalTensor>;
+
+// A dense tensor of an everyday dtype, on the CPU or a GPU, that is not wrapped in any way.
+inline bool is_plain(const Tensor& tensor) {
+  constexpr c10::DispatchKeySet kPlain({Key::CPU, Key::CUDA, Key::AutogradCPU, Key::AutogradCUDA,
+                                        Key::ADInplaceOrView, Key::AutocastCPU, Key::AutocastCUDA});
+  if (!tensor.defined() || !kPlain.has_all(tensor.key_set())) return false;
+  const ScalarType dtype = tensor.scalar_type();
+  return (dtype <= at::kBool && dtype != at::kComplexHalf) || dtype == at::kBFloat16;
+}
+
+// Calls `test` on the tensors among an op's arguments until one passes.
+template <class Test, class Argument>
+bool any_tensor(const Test& test, const Argument& argument) {
+  if constexpr (std::is_same_v<Argument, Tensor>) {
+    return test(argument);
+  } else if constexpr (std::is_same_v<Argument, OptionalTensor>) {
+    return argument && argument->defined() && test(*argument);
+  } else if constexpr (std::is_same_v<Argument, Indexing>) {
+    for (const OptionalTensor entry : argument) {
+      if (any_tensor(test, entry)) return true;
+    }
+  }
+  return false;
+}
+
+// A compiler traces with one of torch's own modes, and its graph must hold torch's ops.
+inline bool is_being_traced() {
+  using Mode = c10::impl::TorchDispatchModeKey;
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  return Modes::any_modes_set() && (Modes::get_mode(Mode::FAKE) || Modes::get_mode(Mode::PROXY) ||
+                                    Modes::get_mode(Mode::FUNCTIONAL));
+}
+
+// A mode should see torch's own ops, which are then routed below it. But the two runs of a
+// checkpoint must save the same tensors, and only one of them may have that mode.
+inline bool may_replace_derivative() {
+  if (is_transforming()) return false;
+  return has_saved_tensor_hooks() ? is_on_for_every_run() && !is_being_traced()
+                                  : is_on() && !c10::impl::TorchDispatchModeTLS::any_modes_set();
+}
+
+// The target of an in-place adapter. Below autograd, torch counts the change of version itself.
+inline Tensor writable(const Tensor& self) {
+  return c10::GradMode::is_enabled() ? self : self.variable_data();
+}
+
+enum Level {
+  // Just above the back ends. torch's derivative stays, and its own calls are routed in turn.
+  kBelowAutograd,
+  // Also above autograd, where torchmask's derivative equals torch's, and saves time or memory.
+  kWithDerivative,
+};
+
+template <class Op, auto Adapter, class Signature = typename Op::schema>
+class Route;
+
+template <class Op, auto Adapter, class Result, class... Args>
+class Route<Op, Adapter, Result(Args...)> {
+ public:
+  static void add(torch::Library& aten, Level level, const char* counted_as = nullptr) {
+    name_counts(counted_as);
+    aten.impl(full_name().c_str(), torch::dispatch(Key::BackendSelect, TORCH_FN(below_autograd)));
+    if (level == kBelowAutograd) return;
+    for (const Key key : {Key::AutogradCPU, Key::AutogradCUDA}) {
+      aten.impl(full_name().c_str(), torch::dispatch(key, TORCH_FN(above_autograd)));
+    }
+  }
+
+  // For a dropout, which torch composes of other ops in `Original`.
+  template <Result (*Original)(Args...)>
+  static void replace(torch::Library& aten) {
+    name_counts(nullptr);
+    aten.impl(full_name().c_str(),
+              torch::dispatch(Key::CompositeImplicitAutograd, &composite<Original>));
+  }
+
+ private:
+  using Outcome = decltype(Adapter(std::declval<Args>()...));
+
+  static std::string full_name() {
+    return *Op::overload_name ? c10::str(Op::name, ".", Op::overload_name) : Op::name;
+  }
+
+  static void name_counts(const char* name) {
+    counts_ = &counts_of(name ? name : Op::name + strlen("aten::"));
+  }
+
+  static Outcome attempt(Args... args) {
+    try {
+      Outcome outcome = Adapter(args...);
+      if (outcome) ++counts_->routed;
+      return outcome;
+    } catch (const c10::Error&) {
+      return {};
+    }
+  }
+
+  template <class First, class... Rest>
+  static Result deliver(Outcome& outcome, First& first, Rest&...) {
+    if constexpr (std::is_reference_v<Result>) {
+      return first;
+    } else {
+      return std::move(*outcome);
+    }
+  }
+
+  static bool are_plain(const Args&... args) {
+    return !(any_tensor([](const Tensor& tensor) { return !is_plain(tensor); }, args) || ...);
+  }
+
+  static Result below_autograd(c10::DispatchKeySet keys, Args... args) {
+    if (is_on()) {
+      if (are_plain(args...)) {
+        const c10::AutoGradMode no_grad(false);
+        const c10::AutoFwGradMode no_tangents(false);
+        if (Outcome outcome = attempt(args...)) return deliver(outcome, args...);
+      }
+      ++counts_->left;
+    }
+    return Op::redispatch(
+        keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, Key::BackendSelect), args...);
+  }
+
+  static Result above_autograd(c10::DispatchKeySet keys, Args... args) {
+    if ((any_tensor([](const Tensor& tensor) { return requires_grad(tensor); }, args) || ...) &&
+        are_plain(args...) && may_replace_derivative()) {
+      if (Outcome outcome = attempt(args...)) return deliver(outcome, args...);
+    }
+    // torch registers one autograd kernel for all devices, so another device's key still finds it.
+    return Op::redispatch((keys & c10::after_autograd_keyset).add(Key::AutogradOther), args...);
+  }
+
+  template <Result (*Original)(Args...)>
+  static Result composite(Args... args) {
+    if (Outcome outcome = attempt(args...)) return deliver(outcome, args...);
+    if (is_on()) ++counts_->left;
+    return Original(args...);
+  }
+
+  inline static Counts* counts_;
+};
+
+}  // namespace torchmask::routes

@@ -1,0 +1,361 @@
+"""enable() and override(): what is routed, and that nothing but speed changes."""
+
+import concurrent.futures
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import inputs, value_and_gradient
+from routing import at_any_size, check_unchanged, enabled, routed_ops
+from support import assert_same, operators_called, run_python, saved_bytes
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import torchmask as tm
+
+both_switches = pytest.mark.parametrize(
+    "switch", [enabled, tm.override], ids=["enable", "override"]
+)
+
+
+def assigned(x, key, values):
+    x = x * 1
+    x[key] = values
+    return x
+
+
+def rows(i, x):
+    return i[: len(x), None].expand_as(x)
+
+
+# Each spelling, and the op whose route it takes.
+SPELLINGS = [
+    ("masked_select", lambda x, m, i: torch.masked_select(x, mask=m)),
+    ("masked_select", lambda x, m, i: torch.ops.aten.masked_select(x, m[0])),
+    ("masked_scatter", lambda x, m, i: torch.masked_scatter(x, m, source=x * 2)),
+    ("masked_scatter_", lambda x, m, i: (x * 1).masked_scatter_(m, x * 2)),
+    ("masked_fill", lambda x, m, i: x.masked_fill(m, value=2)),
+    ("masked_fill_", lambda x, m, i: (x * 1).masked_fill_(m, x[0, 0])),
+    ("nonzero", lambda x, m, i: x[torch.where(m)]),
+    ("nonzero", lambda x, m, i: x[0, 0] * m.argwhere()),
+    ("index", lambda x, m, i: x[m[:, 0], :]),
+    ("index", lambda x, m, i: x[:, m[0]]),
+    ("index", lambda x, m, i: x[:, :4][m[:, 0]]),
+    ("index", lambda x, m, i: x[i - 3]),
+    ("index", lambda x, m, i: x[..., i.view(3, 3)]),
+    ("index_put_", lambda x, m, i: assigned(x, m, x[m] * 2)),
+    ("index_put_", lambda x, m, i: assigned(x, m[:, 0], x[0])),
+    ("index_put_", lambda x, m, i: assigned(x, (slice(None), i.unique()), 7)),
+    ("index_put_", lambda x, m, i: x.index_put((i[:6],), x, accumulate=True)),
+    ("take", lambda x, m, i: x.take(i)),
+    ("index_select", lambda x, m, i: torch.index_select(x, dim=1, index=i)),
+    ("gather", lambda x, m, i: x.gather(0, rows(i, x))),
+    ("index_add", lambda x, m, i: x.index_add(0, i[:6], x, alpha=2)),
+    ("index_copy_", lambda x, m, i: (x * 1).index_copy_(0, i[:6].argsort(), x)),
+    ("scatter_add_", lambda x, m, i: torch.zeros_like(x).scatter_add_(0, rows(i, x), x)),
+    ("scatter_reduce", lambda x, m, i: x.scatter_reduce(0, rows(i, x), x.cos(), "amax")),
+    ("embedding", lambda x, m, i: F.embedding(i, x, padding_idx=1)),
+]
+every_spelling = pytest.mark.parametrize(
+    ("op", "function"), SPELLINGS, ids=[f"{k}-{op}" for k, (op, _) in enumerate(SPELLINGS)]
+)
+
+
+@both_switches
+@every_spelling
+def test_every_spelling_is_routed(device, switch, op, function):
+    args = inputs(device)
+    expected = value_and_gradient(function, *args)
+    with switch(), at_any_size():
+        with routed_ops() as routed:
+            assert_close(value_and_gradient(function, *args), expected)
+        with routed_ops() as in_inference, torch.inference_mode():
+            assert_close(function(*(arg.clone() for arg in args)), expected[0])
+    assert op in routed & in_inference
+
+
+@every_spelling
+def test_transforms_and_higher_derivatives(device, op, function):
+    x, *rest = inputs(device, dtype=torch.float64)
+
+    def loss(x):
+        return function(x, *rest).sin().sum()
+
+    def forward_mode():
+        with torch.autograd.forward_ad.dual_level():
+            dual = torch.autograd.forward_ad.make_dual(x.clone().requires_grad_(), x.cos())
+            return torch.autograd.forward_ad.unpack_dual(loss(dual))
+
+    check_unchanged(lambda: torch.autograd.functional.hessian(loss, x), grads=1)
+    check_unchanged(lambda: torch.func.vmap(torch.func.grad(loss))(torch.stack([x, -x])), grads=1)
+    forward_mode()  # Its first use imports code that warns.
+    check_unchanged(forward_mode)
+
+
+@both_switches
+@every_spelling
+def test_tracers_and_modes_see_torchs_ops(device, switch, op, function):
+    x, *rest = inputs(device)
+    x.requires_grad_()
+    with switch(), at_any_size():
+        traced, graph = (
+            torch.jit.trace(function, (x, *rest), check_trace=False),
+            make_fx(function)(x, *rest),
+        )
+        with operators_called() as called:
+            function(x, *rest)
+    assert "torchmask" not in str(traced.graph) + graph.code
+    assert not called
+    assert_close(traced(x, *rest), function(x, *rest))
+
+
+@both_switches
+def test_tracers_and_compilers_keep_torchs_dropout(device, switch):
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return F.dropout(x, 0.5, True)
+
+    x, graphs = torch.ones(64, device=device, requires_grad=True), []
+
+    def keep(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    def trace():
+        torch.compiler.reset()
+        graphs.clear()
+        torch.compile(Module(), fullgraph=True, backend=aot_autograd(fw_compiler=keep))(x)
+        return [
+            *graphs,
+            torch.fx.symbolic_trace(Module()).code,
+            make_fx(Module())(x).code,
+            torch.export.export(Module(), (x,)).run_decompositions().graph_module.code,
+            torch.jit.trace(lambda x: Module()(x), x, check_trace=False).code,
+        ]
+
+    expected = trace()
+    with switch():
+        assert trace() == expected
+
+
+def test_a_block_inside_traced_code_leaves_no_trace(device):
+    def function(x):
+        with tm.override():
+            return x.masked_fill(x > 0, 1)
+
+    x = inputs(device)[0]
+    assert "torchmask" not in make_fx(function)(x).code + str(torch.jit.trace(function, x).graph)
+    assert_same(torch.compile(function, fullgraph=True, backend="aot_eager")(x), function(x))
+
+
+@pytest.mark.slow
+def test_inductor(device):
+    def function(x, m, i):
+        return torch.zeros_like(x).index_add(0, i, F.embedding(i, x)).masked_scatter(m, x)
+
+    args = inputs(device)
+    with enabled(), at_any_size():
+        result = value_and_gradient(torch.compile(function, fullgraph=True), *args)
+    assert_close(result, value_and_gradient(function, *args))
+
+
+@both_switches
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize(
+    "name",
+    ["dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"],
+)
+def test_dropouts_get_torchmasks_masks(device, switch, inplace, name):
+    x = torch.randn((9, 8, 7) if name == "dropout1d" else (9, 8, 7, 2), device=device)
+    torch.manual_seed(1)
+    with switch():
+        result = getattr(F, name)(x.clone(), 0.3, True, inplace)
+    torch.manual_seed(1)
+    assert_same(result, getattr(tm, name)(x, 0.3, True))
+
+
+def test_dropouts_mask_is_the_same_in_every_mode_and_thread(device):
+    x = torch.ones(256, device=device)
+
+    def drop(mode=contextlib.nullcontext):
+        torch.manual_seed(1)
+        with mode():
+            return F.dropout(x.clone().requires_grad_()).detach()
+
+    torch.manual_seed(1)
+    expected = tm.dropout(x)
+    with enabled(), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        for mode in (
+            torch.no_grad,
+            torch.inference_mode,
+            torch.autograd.graph.save_on_cpu,
+            operators_called,
+        ):
+            assert_same(drop(mode), expected)
+        assert_same(pool.submit(drop).result(), expected)
+
+
+def test_calls_from_torchs_own_functions_and_from_backward_are_routed(device):
+    attention = torch.nn.MultiheadAttention(8, 2, dropout=0.5, device=device)
+    x, _, index = inputs(device)
+    bags = F.embedding_bag(index.view(3, 3), x.requires_grad_()) + x.index_select(0, index)[:3]
+    with enabled(), at_any_size(), routed_ops() as routed:
+        attention(x, x, x)
+        bags.sum().backward()
+    assert {"dropout", "embedding_bag_backward", "index_add_"} <= routed
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("on_in_forward", [False, True])
+@pytest.mark.parametrize("on_in_backward", [False, True])
+def test_a_checkpoint_runs_again_as_it_ran(device, reentrant, on_in_forward, on_in_backward):
+    x = torch.ones(512, device=device, requires_grad=True)
+    with at_any_size():
+        with enabled() if on_in_forward else contextlib.nullcontext():
+            y = checkpoint(lambda x: F.dropout(x[x > 0]).square(), x, use_reentrant=reentrant)
+            loss = y.sum()
+        with enabled() if on_in_backward else contextlib.nullcontext(), routed_ops() as routed:
+            loss.backward()
+    assert_same(x.grad, 2 * y)
+    assert ("dropout" in routed) == on_in_forward
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("backward_inside", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+def test_under_override_backward_is_right_wherever_it_runs(
+    device, reentrant, backward_inside, nested
+):
+    def block(x):
+        with tm.override() if nested else contextlib.nullcontext():
+            return F.dropout(x[x > 0]).square()
+
+    x = torch.ones(512, device=device, requires_grad=True)
+    with at_any_size():
+        with tm.override():
+            y = block(x) if reentrant is None else checkpoint(block, x, use_reentrant=reentrant)
+            if backward_inside:
+                y.sum().backward()
+        if not backward_inside:
+            y.sum().backward()
+    assert_same(x.grad, 2 * y)
+
+
+def cached_loss(device, switch):
+    """Drops under no_grad, and again from the same seed in a hook on the loss."""
+    x, masks = torch.ones(256, device=device, requires_grad=True), []
+
+    def drop(*_):
+        torch.manual_seed(1)
+        masks.append(F.dropout(x))
+
+    with switch():
+        with torch.no_grad():
+            drop()
+        loss = x.sum()
+        loss.register_hook(drop)
+        loss.backward()
+    return masks
+
+
+def test_a_cached_loss_gets_the_same_mask_or_a_warning(device):
+    assert_same(*cached_loss(device, enabled))
+    with pytest.warns(UserWarning, match=r"torchmask.enable\(\)"):
+        cached_loss(device, tm.override)
+
+
+@both_switches
+def test_a_transformer_encoder_keeps_its_fast_path(device, switch):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, device=device)
+    encoder, x = torch.nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 4, 8, device=device)
+    padding = torch.tensor([[0, 0, 0, 0], [0, 0, 1, 1]], dtype=torch.bool, device=device)
+    with torch.no_grad():
+        expected = encoder(x, src_key_padding_mask=padding)
+        with switch(), at_any_size():
+            assert_same(encoder(x, src_key_padding_mask=padding), expected)
+    assert not expected[padding].any()
+
+
+def test_bad_input_gets_torchs_exception_and_odd_input_its_warning(device):
+    x, mask, index = inputs(device)
+    many_dims = torch.randn([2] * 17, device=device).permute(*reversed(range(17)))
+    calls = [
+        lambda: x.masked_select(mask.byte()),
+        lambda: x.masked_fill(mask.cpu(), 1),
+        lambda: x.masked_fill(mask[:3], 1),
+        lambda: x.half().masked_fill(mask, 1e9),
+        lambda: x[:1].clone().expand(6, 8).masked_fill_(mask, 1),
+        lambda: x.clone().requires_grad_().masked_fill_(mask, 1),
+        lambda: (y := x.clone()).masked_scatter_(mask, y[1:].expand(2, 5, 8)[:0].double()),
+        lambda: (y := x.clone()).index_add_(0, index[:5], y[1:]),
+        lambda: x.index_select(0, index.short()),
+        lambda: x.index_copy(0, index[:6].int(), x),
+        lambda: x.scatter_reduce(0, rows(index, x), x, "prod"),
+        lambda: x.scatter_reduce(0, rows(index, x), x, "median"),
+        lambda: assigned(x, mask, x[0, :1].repeat(99)),
+        lambda: x[mask.byte()],
+        lambda: x.to_sparse().index_select(0, index).to_dense(),
+        lambda: torch.masked_select(x, mask, out=x.new_empty(1)),
+        lambda: many_dims.masked_select(many_dims > 0),
+        lambda: torch.dropout(x, 1.5, True),
+        lambda: torch.feature_dropout(x[0], 0.5, True),
+        lambda: torch.dropout_(x.clone().requires_grad_(), 0.5, True),
+    ]
+    if device == "cpu":
+        calls += [
+            lambda: x[index + 6],
+            lambda: x.index_select(0, index - 6),
+            lambda: x.masked_scatter(mask, x[0, :1]),
+        ]
+    for call in calls:
+        check_unchanged(call)
+
+
+def test_saves_bits_where_torch_saves_bytes(device):
+    x = torch.randn(256, 256, device=device, requires_grad=True)
+    with enabled():
+        assert saved_bytes(lambda: F.dropout(x)) <= 16
+        assert saved_bytes(lambda: x.masked_select(x > 0)) < x.numel() / 6
+
+
+def test_counts_and_switches(device):
+    x, mask, index = inputs(device)
+
+    def counted(call):
+        before = tm.route_counts()
+        call()
+        changes = {
+            name: (now[0] - before[name][0], now[1] - before[name][1])
+            for name, now in tm.route_counts().items()
+        }
+        return {name: change for name, change in changes.items() if any(change)}
+
+    def program():
+        F.dropout(x).requires_grad_().index_select(0, index)  # Too small to pay.
+
+    expected = {"dropout": (1, 0), "index_select": (0, 1)}
+    assert counted(program) == {}
+    with enabled(), enabled():
+        assert counted(program) == expected
+    assert counted(program) == {}
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, tm.override():
+        with pytest.raises(IndexError), tm.override():
+            x[mask[0]]
+        assert counted(program) == expected
+        assert counted(lambda: pool.submit(program).result()) == {}
+    assert counted(program) == {}
+
+
+@pytest.mark.slow
+def test_enabling_is_silent(device):
+    code = """
+import sys, torch, torchmask as tm
+tm.enable()
+torch.dropout(torch.ones(99, device=sys.argv[1]), 0.5, True)
+print(tm.route_counts()["dropout"])
+"""
+    process = run_python(code, device, PYTHONWARNINGS="error::UserWarning")
+    assert (process.stdout, process.stderr) == ("(1, 0)\n", "")

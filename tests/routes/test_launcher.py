@@ -1,0 +1,56 @@
+"""python -m torchmask run"""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+pytestmark = pytest.mark.slow
+
+PROGRAM = """
+import multiprocessing, sys
+import torch
+import neighbour
+
+def square(x):
+    return x * x
+
+if __name__ == "__main__":
+    torch.nn.functional.dropout(torch.ones(4))
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        print(sys.argv[1:], neighbour.NAME, pool.apply(square, (3,)))
+    sys.exit(7)
+"""
+
+
+def run(*words, cwd):
+    command = [sys.executable, "-m", "torchmask", "run", *words]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]])}
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_runs_a_program_as_python_would(tmp_path, as_module):
+    folder = tmp_path / "a folder"
+    folder.mkdir()
+    (folder / "train.py").write_text(PROGRAM)
+    (folder / "neighbour.py").write_text("NAME = 'found'")
+    words = ["-h", "--", "-m", "two words; $HOME"]
+    start = ["-m", "train"] if as_module else ["a folder/train.py"]
+    process = run(*start, *words, cwd=folder if as_module else tmp_path)
+    assert (process.returncode, process.stdout) == (7, f"{words} found 9\n"), process.stderr
+    assert process.stderr.splitlines()[-1].split() == ["dropout", "1", "0"]
+
+
+def test_failures(tmp_path):
+    (tmp_path / "fails.py").write_text("raise KeyError('its own')")
+    process = run("fails.py", cwd=tmp_path)
+    assert process.returncode == 1
+    assert process.stderr.endswith(
+        "KeyError: 'its own'\ntorchmask: no op with a route was called\n"
+    )
+    process = run("missing.py", cwd=tmp_path)
+    assert process.returncode == 2
+    assert "cannot open 'missing.py'" in process.stderr
