@@ -71,10 +71,10 @@ def runs(device: str) -> Iterator[tuple[str, Callable[[], Row]]]:
     yield "scratch of nonzero", partial(scratch, lambda t: t.nonzero(mask), torch, bits)
     yield "scratch of unmask, 2 masks", partial(scratch, unmask, torch, 2 * bits)
 
-    # Rows of 64 bytes. The tree of partial sums has one of 128 bytes for every 63 members.
+    # Rows of 64 bytes. The tree of partial sums has one of 128 bytes for every 31 members.
     terms = data.view(-1, 32)
     ids = torch.randint(len(terms) // 8, (len(terms),), device=device)
-    sums, limit = terms[: len(terms) // 8], (32 + 128 / 63) * len(terms)
+    sums, limit = terms[: len(terms) // 8], (32 + 128 / 31) * len(terms)
     yield (
         "scratch of index_add",
         partial(scratch, lambda t: t.index_add(sums, 0, ids, terms), torch, limit),

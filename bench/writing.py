@@ -150,7 +150,7 @@ def gather_patches(device: str, samples: int) -> Workload:
     return w.workload_of(w.calls_of(forwards, (x,), grad), 3 * grad.nbytes + x.nbytes)
 
 
-def experts(device: str, tokens: int, top: int, count: int, width: int) -> Workload:
+def experts(device: str, tokens: int, top: int, count: int, width: int, check: bool) -> Workload:
     """Dispatch and combine, around experts that return what they are given."""
     gates, chosen = torch.rand(tokens, count, device=device).topk(top)
     x, grad = (
@@ -159,8 +159,8 @@ def experts(device: str, tokens: int, top: int, count: int, width: int) -> Workl
     )
 
     def ours(x: Tensor, gates: Tensor) -> Tensor:
-        order = tm.Groups(chosen.flatten(), count).order
-        by_token = tm.Groups(order // top, tokens)
+        order = tm.Groups(chosen.flatten(), count, check=check).order
+        by_token = tm.Groups(order // top, tokens, check=check)
         return tm.aggregate(tm.take(x, by_token, 0), by_token, weights=gates.flatten()[order])
 
     def stock(x: Tensor, gates: Tensor) -> Tensor:
@@ -260,15 +260,9 @@ def writing(device: str) -> Iterator[Case]:
     )
     yield case("gather of rows fwd+bwd", peer(1.7), gather_patches, 1024 // scaled)
     for top, count, width in [(2, 8, 4096), (8, 128, 2048)]:
-        yield case(
-            f"experts fwd+bwd, {top} of {count}",
-            floor(1.45),
-            experts,
-            16384 // scaled,
-            top,
-            count,
-            width,
-        )
+        for check, suffix in [(True, ""), (False, ", check=False")]:
+            name = f"experts fwd+bwd, {top} of {count}{suffix}"
+            yield case(name, floor(1.45), experts, 16384 // scaled, top, count, width, check)
     for accumulate, sign in [(False, "="), (True, "+=")]:
         target = peer(3 if accumulate else 2)
         yield case(

@@ -59,6 +59,8 @@ constexpr int size_of(Number type) {
                                                             : 2;
 }
 
+constexpr int accumulator_size(Number type) { return type <= Number::kFloat ? 4 : 8; }
+
 template <class To, class From>
 TM_INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -267,7 +267,7 @@ struct Terms {
 };
 
 // output[o, row, :] reduces the terms of a segment, and is rounded once. For an empty segment it is
-// the base, or zeros.
+// the base, or zeros. All lists of integers are equally wide.
 struct Reduce {
   Terms terms;
   Reduction reduction;
@@ -279,6 +279,10 @@ struct Reduce {
   bool includes_base;
   void* output;
   bool writes_accumulators;  // In place of elements of the terms' type.
+
+  int64_t row_bytes() const {
+    return terms.inner * (writes_accumulators ? accumulator_size(terms.type) : size_of(terms.type));
+  }
 };
 
 // output[o, j, :] is member j's term. With `factors`, output[o, j, part] is instead the dot product

@@ -1,9 +1,10 @@
 // The parts of the segmented reduction that both devices share.
 //
 // Members are sorted by group, so each group is a segment of the sorted list. A group of millions
-// would take one thread too long. So a tree is built first: each node holds the reduction of 64
-// members, or of 64 nodes, if they all lie in one group. Any segment then takes at most 127 entries
-// from each level, and the order of its additions depends only on where it lies.
+// would take one thread too long, so a tree is built first. Its nodes are the aligned blocks of 32
+// members, of 32 such blocks and so on. A node is reduced only if it lies inside a segment, past
+// that segment's first member. A segment then takes at most 63 entries from each level below the
+// top, and the order of its additions depends only on where it lies.
 #pragma once
 
 #include <type_traits>
@@ -14,7 +15,9 @@ namespace torchmask {
 
 enum class Reduction { kSum, kMean, kMax, kMin };
 
-constexpr int kFanOut = 64;
+constexpr int kFanOut = 32;
+// A level gets another above it once it has this many entries, since each costs a pass.
+constexpr int kMostEntries = 8 * kFanOut;
 
 // The entries of one level that a segment must take itself: those before its first whole node on
 // the next level, and those after its last.
@@ -36,7 +39,7 @@ struct Segment {
   // Returns the loose ends, and becomes the nodes between them on the next level, if there is one.
   TM_INLINE LooseEnds climb(bool has_next_level) {
     const Segment own = *this;
-    begin = static_cast<uint64_t>(begin + kFanOut - 1) / kFanOut;
+    begin = static_cast<uint64_t>(begin) / kFanOut + 1;
     end = static_cast<uint64_t>(end) / kFanOut;
     if (!has_next_level || begin >= end) {
       begin = end;
@@ -47,39 +50,28 @@ struct Segment {
   }
 };
 
-// The segments that one pass reduces. They are the nodes of a level of the tree, if there is a
-// `node_span`. Otherwise they are all groups, if there are `offsets`, or else the runs of `keys`.
+// The segments that one pass reduces: the groups or, with a `node_span`, the nodes of one level.
 struct Segments {
   int64_t members;
   int64_t rows;      // Of the output.
   Integers order;    // The members, sorted by group. Those of no group come last.
   Integers keys;     // The group of each member, in that order.
-  Integers ids;      // The group of each member, by member. It is needed only without `keys`.
-  Integers offsets;  // Where each group starts, and where the last ends.
+  Integers offsets;  // Optional: where each group starts, and where the last ends.
   int64_t node_span = 0;
 
-  TM_INLINE int64_t count() const { return node_span || offsets.data ? rows : members; }
-
-  TM_INLINE Segment operator[](int64_t s) const {
-    if (node_span) {
-      const int64_t begin = s * node_span, end = begin + node_span;
-      const int64_t first = group_at(begin), last = group_at(end - 1);
-      return {first == last && first != kNoRow ? s : kNoRow, begin, end};
-    }
-    if (offsets.data) return {s, offsets[s], offsets[s + 1]};
-    const int64_t key = keys[s];
-    if (key == kNoRow || (s > 0 && keys[s - 1] == key)) return {kNoRow, s, s};
-    return {key, s, end_of_run(s, key)};
+  TM_INLINE Segment node(int64_t i) const {
+    const int64_t begin = i * node_span, end = begin + node_span, key = keys[end - 1];
+    return {i > 0 && key != kNoRow && keys[begin - 1] == key ? i : kNoRow, begin, end};
   }
 
-  TM_INLINE int64_t group_of(const Segment& segment) const {
-    return node_span ? group_at(segment.begin) : segment.row;
+  // The group that starts at position k, if one does.
+  TM_INLINE Segment run_at(int64_t k) const {
+    const int64_t key = keys[k];
+    if (key == kNoRow || (k > 0 && keys[k - 1] == key)) return {kNoRow, k, k};
+    return {key, k, end_of_run(k, key)};
   }
 
- private:
-  TM_INLINE int64_t group_at(int64_t k) const { return keys.data ? keys[k] : ids[order[k]]; }
-
-  // An exponential search, since most runs are short.
+  // Of the run that holds position `last`. The search is exponential, since most runs are short.
   TM_INLINE int64_t end_of_run(int64_t last, int64_t key) const {
     int64_t step = 1;
     for (; last + step < members && keys[last + step] == key; step *= 2) last += step;

@@ -53,14 +53,6 @@ class TermMaker {
     return term_;
   }
 
-  __attribute__((always_inline)) void prefetch_values(int64_t member) const {
-    const int size = size_of(terms_.type);
-    const uint64_t start = (terms_.values.start(o_, terms_.sources[member]) + first_) * size;
-    for (int byte = 0; byte < lesser<int>(n_ * size, tuning::kRowStartBytes); byte += kCacheLine) {
-      prefetch(terms_.values.data, start + byte);
-    }
-  }
-
  private:
   const job::Terms& terms_;
   int64_t o_, first_;
@@ -68,73 +60,119 @@ class TermMaker {
   alignas(64) F term_[kTile];
 };
 
+// Reduces segments, for columns [first, first + n) of outer row `o`.
 template <class F>
-void fold(Reduction reduction, const F* __restrict term, int n, F* __restrict state) {
-  if (reduction == Reduction::kMax) {
-    for (int c = 0; c < n; ++c) state[c] = extreme(true, state[c], term[c]);
-  } else if (reduction == Reduction::kMin) {
-    for (int c = 0; c < n; ++c) state[c] = extreme(false, state[c], term[c]);
-  } else if constexpr (std::is_integral_v<F>) {
-    for (int c = 0; c < n; ++c) state[c] = plus(state[c], term[c]);
-  } else if (n < tuning::kShortRow) {
-    for (int c = 0; c < n; ++c) state[c] += term[c];
-  } else {
-    std::get<Arithmetic<F>>(simd().arithmetic).add(state, term, n, state);
-  }
-}
+class Reducer {
+ public:
+  Reducer(const job::Reduce& job, int64_t o, int64_t first, int n)
+      : job_(job), terms_(job.terms), o_(o), first_(first), n_(n), size_(size_of(job.terms.type)) {}
 
-template <class F>
-void reduce_tile(const job::Reduce& job, int64_t o, Segment segment, int64_t first, int n) {
-  const job::Terms& terms = job.terms;
-  const Segments& segments = job.segments;
-  const int64_t start = (o * segments.rows + segment.row) * terms.inner + first;
-  const int64_t length = segment.length(), group = segments.group_of(segment);
-  alignas(64) F state[kTile], buffer[kTile];
-  std::fill_n(state, n, identity_of<F>(job.reduction));
+  void operator()(Segment segment) {
+    const int64_t start = (o_ * job_.segments.rows + segment.row) * terms_.inner + first_;
+    const int64_t length = segment.length(), group = job_.segments.keys[segment.begin];
+    std::fill_n(state_, n_, identity_of<F>(job_.reduction));
+    const LooseEnds members = segment.climb(job_.levels > 0);
+    const void* base =
+        job_.includes_base ? static_cast<const char*>(job_.base) + start * size_ : nullptr;
+    terms_.gate.by_group.data ? take_gated(members, group) : take_members(members, base);
 
-  TermMaker<F> maker(terms, o, first, n);
-  const LooseEnds members = segment.climb(job.levels > 0);
-  for (int i = 0; i < members.count; ++i) {
-    const int64_t k = members[i], ahead = k + tuning::kRowsAhead;
-    if (ahead < segments.members) maker.prefetch_values(segments.order[ahead]);
-    fold(job.reduction, maker.term(segments.order[k], group), n, state);
-  }
-  const F* level = static_cast<const F*>(job.tree);
-  int64_t nodes = segments.members;
-  for (int height = 1; segment.length() > 0; ++height) {
-    nodes /= kFanOut;
-    const LooseEnds ends = segment.climb(height < job.levels);
-    for (int i = 0; i < ends.count; ++i) {
-      fold(job.reduction, level + (o * nodes + ends[i]) * terms.inner + first, n, state);
+    const F* level = static_cast<const F*>(job_.tree);
+    int64_t nodes = job_.segments.members;
+    for (int height = 1; segment.length() > 0; ++height) {
+      nodes /= kFanOut;
+      const LooseEnds ends = segment.climb(height < job_.levels);
+      for (int i = 0; i < ends.count; ++i)
+        rows_[i] = level + (o_ * nodes + ends[i]) * terms_.inner + first_;
+      fold(kAccumulator, nullptr, ends.count);
+      level += terms_.outer * nodes * terms_.inner;
     }
-    level += terms.outer * nodes * terms.inner;
+
+    if (job_.reduction == Reduction::kMean) {
+      for (int c = 0; c < n_; ++c) state_[c] = mean_of(state_[c], length + job_.includes_base);
+    }
+    narrow(job_.writes_accumulators ? kAccumulator : terms_.type, state_, n_, job_.output, start);
   }
 
-  if (job.includes_base)
-    fold(job.reduction, widen(terms.type, job.base, start, n, buffer), n, state);
-  if (job.reduction == Reduction::kMean) {
-    for (int c = 0; c < n; ++c) state[c] = mean_of(state[c], length + job.includes_base);
+ private:
+  static constexpr Number kAccumulator = std::is_integral_v<F> ? Number::kInt64
+                                         : sizeof(F) == 4      ? Number::kFloat
+                                                               : Number::kDouble;
+
+  void fold(Number type, const F* weights, int count) {
+    folds_[static_cast<int>(type)](job_.reduction, rows_, weights, count, n_, state_);
   }
-  if (job.writes_accumulators) {
-    std::copy_n(state, n, static_cast<F*>(job.output) + start);
-  } else {
-    narrow(terms.type, state, n, job.output, start);
+
+  // And the row of the base, if there is one.
+  void take_members(const LooseEnds& ends, const void* base) {
+    alignas(64) static const F kZeros[kTile] = {};
+    const Integers order = job_.segments.order, sources = terms_.sources;
+    const char* values = static_cast<const char*>(terms_.values.data);
+    const int64_t origin = (terms_.values.start(o_, 0) + first_) * size_,
+                  stride = terms_.values.row_stride * size_;
+    if (!order.data && !sources.data && !terms_.weights.data) {  // Rows in order need no prefetch.
+      for (int i = 0; i < ends.count; ++i) rows_[i] = values + origin + ends[i] * stride;
+    } else {
+      const int ahead_bytes = lesser<int>(n_ * size_, tuning::kRowStartBytes);
+      for (int i = 0; i < ends.count; ++i) {
+        const int64_t k = ends[i], member = order[k], source = sources[member];
+        rows_[i] =
+            source == kNoRow ? static_cast<const void*>(kZeros) : values + origin + source * stride;
+        weights_[i] = source == kNoRow ? 1 : terms_.weights.of<F>(member);
+        if (k + 2 * tuning::kRowsAhead >= job_.segments.members) continue;
+        const int64_t next = origin + sources[order[k + tuning::kRowsAhead]] * stride;
+        for (int byte = 0; byte < ahead_bytes; byte += kCacheLine) prefetch(values, next + byte);
+        if (sources.data)
+          prefetch(sources.data, order[k + 2 * tuning::kRowsAhead] * (sources.wide ? 8 : 4));
+      }
+    }
+    rows_[ends.count] = base, weights_[ends.count] = 1;
+    fold(terms_.type, terms_.weights.data ? weights_ : nullptr, ends.count + (base != nullptr));
   }
+
+  __attribute__((noinline)) void take_gated(const LooseEnds& ends, int64_t group) {
+    TermMaker<F> maker(terms_, o_, first_, n_);
+    for (int i = 0; i < ends.count; ++i) {
+      rows_[0] = maker.term(job_.segments.order[ends[i]], group);
+      fold(kAccumulator, nullptr, 1);
+    }
+  }
+
+  const job::Reduce& job_;
+  const job::Terms& terms_;
+  const int64_t o_, first_;
+  const int n_, size_;
+  const std::array<Fold, 6>& folds_ = simd().fold;
+  const void* rows_[kMostEntries];
+  F weights_[kMostEntries];
+  alignas(64) F state_[kTile];
+};
+
+// Gives rows [begin, end) of the output, counted over all outer rows, those of the base, or zeros.
+void write_base(const job::Reduce& job, int64_t begin, int64_t end) {
+  const int64_t start = begin * job.row_bytes(), bytes = (end - begin) * job.row_bytes();
+  char* rows = static_cast<char*>(job.output) + start;
+  job.base ? memcpy(rows, static_cast<const char*>(job.base) + start, bytes)
+           : memset(rows, 0, bytes);
 }
 
+// Those of one outer row. Without nodes or offsets, `begin` and `end` are positions of members.
 template <class F>
-void reduce_segment(const job::Reduce& job, int64_t o, const Segment& segment) {
-  const int64_t inner = job.terms.inner;
-  if (segment.row == kNoRow) return;
-  if (segment.length() > 0) {
-    for (int64_t c = 0; c < inner; c += kTile)
-      reduce_tile<F>(job, o, segment, c, overlap(c, kTile, inner));
-  } else if (job.base != job.output) {
-    const int64_t bytes = inner * (job.writes_accumulators ? sizeof(F) : size_of(job.terms.type));
-    const int64_t start = (o * job.segments.rows + segment.row) * bytes;
-    char* row = static_cast<char*>(job.output) + start;
-    job.base ? memcpy(row, static_cast<const char*>(job.base) + start, bytes)
-             : memset(row, 0, bytes);
+void reduce_segments(const job::Reduce& job, int64_t o, int64_t begin, int64_t end) {
+  const Segments& segments = job.segments;
+  for (int64_t first = 0; first < job.terms.inner; first += kTile) {
+    Reducer<F> reduce(job, o, first, overlap(first, kTile, job.terms.inner));
+    for (int64_t s = begin; s < end; ++s) {
+      const Segment segment = segments.node_span ? segments.node(s)
+                              : segments.offsets.data
+                                  ? Segment{s, segments.offsets[s], segments.offsets[s + 1]}
+                                  : segments.run_at(s);
+      if (segment.row == kNoRow) continue;
+      if (segment.length() > 0) {
+        reduce(segment);
+      } else if (first == 0 && job.base != job.output) {
+        write_base(job, o * segments.rows + s, o * segments.rows + s + 1);
+      }
+    }
   }
 }
 
@@ -168,17 +206,23 @@ void list_term(const job::ListTerms& job, int64_t o, int64_t member) {
 
 template <>
 void run(const job::Reduce& job) {
-  const int64_t count = job.segments.count();
-  const int64_t row_bytes = greater<int64_t>(kCacheLine, job.terms.inner * size_of(job.terms.type));
-  const int64_t entries = 1 + lesser<int64_t>(kFanOut, job.segments.members / count);
+  const Segments& segments = job.segments;
+  const bool visits_all = segments.node_span || segments.offsets.data;
+  if (!visits_all && job.base != job.output) {
+    parallel_for(job.terms.outer * segments.rows, grain_for(job.row_bytes()),
+                 [&](int64_t begin, int64_t end) { write_base(job, begin, end); });
+  }
+  const int64_t count = visits_all ? segments.rows : segments.members;
+  if (count == 0) return;
+  const int64_t entries = 1 + lesser<int64_t>(kFanOut, segments.members / count);
+  const int64_t grain = grain_for(greater<int64_t>(kCacheLine, job.row_bytes()) * entries);
   with_accumulator(job.terms.type, [&](auto zero) {
-    parallel_for(job.terms.outer * count, grain_for(row_bytes * entries),
-                 [&](int64_t begin, int64_t end) {
-                   for (int64_t o = begin / count, s = begin % count, i = begin; i < end; ++i) {
-                     reduce_segment<decltype(zero)>(job, o, job.segments[s]);
-                     if (++s == count) s = 0, ++o;
-                   }
-                 });
+    parallel_for(job.terms.outer * count, grain, [&](int64_t begin, int64_t end) {
+      for (int64_t o = begin / count; o * count < end; ++o) {
+        reduce_segments<decltype(zero)>(job, o, greater<int64_t>(0, begin - o * count),
+                                        lesser(count, end - o * count));
+      }
+    });
   });
 }
 

@@ -1,6 +1,7 @@
 // Sorting members into groups, and converting between the groups' ids and their offsets.
 #include <algorithm>
 #include <memory>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -14,6 +15,10 @@ namespace {
 template <class Id>
 void radix_sort(const job::Sort& job) {
   const int64_t n = job.members;
+  if (const Id* ids = static_cast<const Id*>(job.ids.data); std::is_sorted(ids, ids + n)) {
+    std::copy_n(ids, n, static_cast<Id*>(job.keys.data));
+    return std::iota(static_cast<Id*>(job.order.data), static_cast<Id*>(job.order.data) + n, 0);
+  }
   const int bits = 64 - __builtin_clzll(job.size | 1);
   const int passes = ceil_div(bits, lesser(tuning::kSortDigitBits, 64 - __builtin_clzll(n | 8)));
   const int digit_bits = ceil_div(bits, passes), digits = 1 << digit_bits;

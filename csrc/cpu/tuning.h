@@ -30,8 +30,8 @@ constexpr int64_t kUnsortedElements = 1 << 18;
 // A digit's histogram should stay in L1. Each block of the list has one.
 constexpr int kSortDigitBits = 11, kSortBlocks = 64;
 
-// With fewer elements than this, an inlined loop beats a call of one with wider vectors.
-constexpr int kShortRow = 32;
+// A long list of additions to few rows is cut into at most this many parts, for threads to share.
+constexpr int64_t kAdditionParts = 16;
 
 // Dropped values a thread that dropout_linear makes at a time, and that must stay in its cache.
 constexpr int64_t kProductElements = 64 << 10;

@@ -19,6 +19,7 @@ constexpr int kTransposedVectors = 4;
 constexpr int kFillVectors = 4;
 constexpr int kPackVectors = 8;
 constexpr int kRowVectors = 2;
+constexpr int kReduceVectors = 8;
 constexpr int kTermVectors = 4;
 
 // Single elements that a thread has in flight.
@@ -26,16 +27,16 @@ constexpr int kVisitElements = 8;
 constexpr int kGatherElements = 8;
 constexpr int kScatterElements = 4;
 constexpr int kStagedIndices = 4;
-constexpr int kPartialSums = 32;
-
-// A thread of the segmented reduction has this many vectors of this many members in flight.
-constexpr int kReduceVectors = 2, kReduceMembers = 4;
+constexpr int kPartialSums = 8;
 
 // Patches of 1 KiB in each warp's pipeline, in the one-pass product.
 constexpr int kProductPatches = 6;
 
 // With fewer features than this, most warps of the one-pass product would have no columns.
 constexpr int kOnePassFeatures = 128;
+
+// Above this rank, a product that drops nothing runs faster in cuBLAS.
+constexpr int64_t kUndroppedRank = 32;
 
 // Rows of a thread's patch in channels_last dropout with odd extents, at most 32. Memory favours
 // short patches, but there each of a patch's columns costs one Philox call more.
@@ -70,7 +71,11 @@ constexpr int64_t kEarlyListWidth = 128;
 // Rows narrower than this, and sums of fewer elements than this, are added with atomics where the
 // order is free. Sorting costs more there than it saves.
 constexpr int64_t kUnsortedRowBytes = 64;
-constexpr int64_t kUnsortedElements = 1 << 21;
+constexpr int64_t kUnsortedElements = 1 << 24;
+
+// A reduction picks out its empty groups, in place of clearing all, if its rows are this wide.
+// Looking a group up takes as long as writing this many bytes.
+constexpr int64_t kSkippedRowBytes = 256, kSearchBytes = 256;
 
 // With this many terms to a row, on average, atomics queue up for longer than a sort takes.
 constexpr int64_t kCrowdedRow = 4096;

@@ -248,7 +248,7 @@ def test_bad_input_changes_nothing(device, call, error, message):
 
 @pytest.mark.parametrize(
     ("name", "function"),
-    list(zip(sorted(tm.nn.__all__), sorted(VARIANTS), strict=True)),
+    list(zip(sorted(set(tm.nn.__all__) - {"DropPath"}), sorted(VARIANTS), strict=True)),
 )
 def test_modules(device, name, function):
     module = pickle.loads(pickle.dumps(getattr(tm.nn, name)(0.9)))

@@ -55,7 +55,7 @@ def test_every_dtype_and_width(device, reduce, dtype, width):
         (0, 3, 4),
         (5, 5000, 4),
         (127, 2, 1),
-        (128, 1, 16),
+        (256, 1, 16),
         (9000, 3, 2),
         (20_011, 40, 4),
         (300, 9, 2056),
@@ -73,7 +73,7 @@ def test_short_and_long_groups(device, reduce, kind, count, size, width):
 
 
 def test_groups_that_reach_every_level_of_the_tree(device):
-    lengths = torch.tensor([63, 1, 64, 65, 4095, 0, 4097, 600_001, 8192, 3], device=device)
+    lengths = torch.tensor([31, 1, 32, 33, 64, 1023, 0, 1025, 600_001, 32768, 3], device=device)
     offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     values = torch.randint(-(2**40), 2**40, (int(offsets[-1]) + 200, 2), device=device)
     totals = torch.cat([values.new_zeros(1, 2), values.cumsum(0)])[offsets]

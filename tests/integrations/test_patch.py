@@ -12,6 +12,8 @@ from torch.testing import assert_close
 
 import torchmask as tm
 
+NAMES = [name for name in tm.nn.__all__ if hasattr(nn, name)]
+
 pytestmark = pytest.mark.filterwarnings("error:torchmask")
 
 
@@ -20,7 +22,7 @@ class OwnDropout(nn.Dropout):
 
 
 def test_patch_and_unpatch(device):
-    modules = [getattr(nn, name)(0.3) for name in tm.nn.__all__]
+    modules = [getattr(nn, name)(0.3) for name in NAMES]
     model = nn.Sequential(*modules, OwnDropout(), nn.Linear(4, 4)).to(device)
     calls, state = [], model.state_dict()
     model[1].register_forward_hook(lambda *_: calls.append(1))
@@ -29,7 +31,7 @@ def test_patch_and_unpatch(device):
 
     assert tm.patch(model) == names
     assert tm.patch(model) == []
-    assert [type(module) for module in model[:6]] == [getattr(tm.nn, n) for n in tm.nn.__all__]
+    assert [type(module) for module in model[:6]] == [getattr(tm.nn, n) for n in NAMES]
     assert [module.training for module in model[:3]] == [True, True, False]
     assert_close(model.state_dict(), state)
     assert (
@@ -39,7 +41,7 @@ def test_patch_and_unpatch(device):
 
     assert tm.unpatch(model) == names
     assert tm.unpatch(model) == []
-    assert [type(module) for module in model[:6]] == [getattr(nn, n) for n in tm.nn.__all__]
+    assert [type(module) for module in model[:6]] == [getattr(nn, n) for n in NAMES]
 
 
 def test_the_root_is_patched_and_shared_dims_are_not_unpatched():

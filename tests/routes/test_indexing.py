@@ -20,9 +20,10 @@ def laid_out(pick, x):
     return LAYOUTS[kind](x)
 
 
-def index_for(pick, sizes, device, distinct):
+def index_for(pick, sizes, device, action):
     """An entry for the next of `sizes`, and how many of them it covers."""
-    kind = pick.choice(["all"] * 4 + ["mask", "mask", "ids", "ids", "part", "one", "new"])
+    kinds = ["all"] * 4 + ["mask", "ids"] * 2 + ["part", "one", "new"] * (action != "accumulate")
+    kind, distinct = pick.choice(kinds), action in ("write", "add")
     if kind == "mask":
         shape = list(sizes[: pick.randint(1, len(sizes))])
         shape[-1] += pick.random() < 0.05
@@ -53,7 +54,7 @@ def expression(seed, device):
     torch.manual_seed(seed)
     key, covered = [], 0
     while covered < len(shape) and (not key or pick.random() < 0.6):
-        entry, dims = index_for(pick, shape[covered:], device, action in ("write", "add"))
+        entry, dims = index_for(pick, shape[covered:], device, action)
         key.append(entry)
         covered += dims
     key, state = tuple(key), pick.getstate()

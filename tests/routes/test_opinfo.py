@@ -26,8 +26,6 @@ OPS = {
 DROPOUTS = ["dropout", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"]
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.complex64, torch.int64, torch.bool]
 
-pytestmark = pytest.mark.xdist_group("opinfo")  # The import takes seconds.
-
 
 @functools.cache
 def infos(name):

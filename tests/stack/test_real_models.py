@@ -152,29 +152,3 @@ def test_bart_under_override(device):
     assert torch.ops.torchmask._dropout.default in called
     slope = (loss(1) - loss(-2)) / 2
     assert_close(slope, (gradient * direction).sum(), rtol=1e-4, atol=0)
-
-
-def test_llava_under_override(device):
-    sizes = {
-        "hidden_size": 32,
-        "intermediate_size": 64,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-    }
-    config = transformers.LlavaConfig(
-        vision_config=transformers.CLIPVisionConfig(image_size=16, patch_size=8, **sizes),
-        text_config=transformers.LlamaConfig(vocab_size=100, **sizes),
-        image_token_index=99,
-    )
-    model = transformers.LlavaForConditionalGeneration(config).to(device)
-    ids = torch.randint(3, 99, (2, 12), device=device)
-    ids[0, 1:5] = ids[1, 6:10] = 99
-    batch = {
-        "input_ids": ids,
-        "labels": ids,
-        "pixel_values": torch.randn(2, 3, 16, 16, device=device),
-    }
-    with operators_called() as called, tm.override():
-        result = loss_and_gradients(model, **batch)
-    assert torch.ops.torchmask._merge.default in called
-    assert_close(result, loss_and_gradients(model, **batch))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchmask._ops.groups import Groups, split_groups
+from torchmask._ops.masks import masked_fill
 from torchmask._ops.take import check_table, embedding, limit_norms
 from torchmask._runtime.dispatch import call, call_indexed
 from torchmask._runtime.tracing import traceable
@@ -64,16 +65,15 @@ def embedding_bag(
     ids, length = input.flatten(), weight.shape[0]
     has_tail = include_last_offset and input.dim() == 1
     if has_tail:
-        in_a_bag = bags._ids.to(ids.device) >= 0
-        ids = ids.where(in_a_bag, 0)
+        ids = masked_fill(ids, bags._ids.to(ids.device) < 0, 0)
     rows = call_indexed("rows_named", ids, weight, length, "raise", check, "embedding_bag")
     if has_tail:
-        rows = rows.where(in_a_bag.to(rows.device), -1)
+        rows = masked_fill(rows, bags._ids.to(rows.device) < 0, -1)
     if max_norm is not None:
         limit_norms(weight.detach(), rows, max_norm, norm_type)
     if padding is not None:
-        rows = rows.where(rows != padding, -1)
-        bags = Groups(bags._ids.to(rows.device).where(rows >= 0, -1), bags.size, check=False)
+        rows = masked_fill(rows, rows == padding, -1)
+        bags = Groups(masked_fill(bags._ids.to(rows.device), rows < 0, -1), bags.size, check=False)
 
     reduce: Reduce = "amax" if mode == "max" else mode
     weights = None if per_sample_weights is None else per_sample_weights.flatten()

@@ -16,7 +16,7 @@ class Groups:
     """
 
     def __init__(self, ids: Tensor, size: int, *, check: bool = True) -> None:
-        # The sort is the offsets and then the order, unless the members are in order as they stand.
+        # The sort is the offsets and then, unless the members are in order, the order and its ids.
         self._ids, self._sort = call_for_pair("Groups", ids, size, check)
         self._is_in_order = False
 
@@ -35,7 +35,7 @@ class Groups:
     @property
     def size(self) -> int:
         """The number of groups."""
-        return self._sort.shape[0] - 1 - (0 if self._is_in_order else self._ids.shape[0])
+        return self._sort.shape[0] - 1 - (0 if self._is_in_order else 2 * self._ids.shape[0])
 
     @property
     def ids(self) -> Tensor:

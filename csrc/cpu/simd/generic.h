@@ -6,6 +6,7 @@
 #include <array>
 
 #include "../prefetch.h"
+#include "fold.h"
 #include "simd.h"
 
 namespace torchmask::cpu::generic {
@@ -178,6 +179,9 @@ Simd table(const char* name) {
            Arithmetic<double>{Compiled<add<double>>::call, Compiled<drop<double>>::call}},
           {Compiled<widen_half>::call, Compiled<narrow_half>::call},
           {Compiled<widen_bfloat16>::call, Compiled<narrow_bfloat16>::call},
+          {Compiled<fold<Half>>::call, Compiled<fold<BFloat16>>::call,
+           Compiled<fold<Plain<float>>>::call, Compiled<fold<Plain<double>>>::call,
+           fold<Plain<int32_t, int64_t>>, fold<Plain<int64_t>>},
           Compiled<keep_bits>::call,
           Compiled<count>::call,
           Compiled<positions>::call};

@@ -2,12 +2,14 @@
 // time. All give the same bits, and none touches memory outside the elements that it is given.
 #pragma once
 
+#include <array>
 #include <string>
 #include <tuple>
 #include <vector>
 
 #include "../../core/element.h"
 #include "../../core/random_stream.h"
+#include "../../core/segments.h"
 
 namespace torchmask::cpu {
 
@@ -41,12 +43,18 @@ struct Conversions {
   void (*narrow)(const float* in, int n, uint16_t* out);
 };
 
+// Folds `count` rows of n elements, each times its weight if there are any, into `state`. The
+// weights and the state are accumulators.
+using Fold = void (*)(Reduction reduction, const void* const* rows, const void* weights, int count,
+                      int n, void* state);
+
 struct Simd {
   const char* name;
   std::tuple<Moves<uint8_t>, Moves<uint16_t>, Moves<uint32_t>, Moves<uint64_t>, Moves<Bytes16>>
       moves;
   std::tuple<Arithmetic<float>, Arithmetic<double>> arithmetic;
   Conversions half, bfloat16;
+  std::array<Fold, 6> fold;  // By Number.
   // The keep bits of n words' worth of the stream. Word w starts at element 64 * w.
   void (*keep_bits)(KeepRule rule, int64_t first_word, int n, uint64_t* bits);
   int (*count)(const uint64_t* bits, int words);

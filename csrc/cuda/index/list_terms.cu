@@ -7,6 +7,11 @@ namespace {
 
 using Job = job::ListTerms;
 
+inline int next_power_of_two(int64_t n) { return n <= 1 ? 1 : 2 << (63 - __builtin_clzll(n - 1)); }
+
+// For shuffles within a team of adjacent lanes, whose size is a power of two.
+__device__ inline unsigned team_lanes(int size) { return low_bits(size) << (lane() & -size); }
+
 // A team of `lanes` lanes goes along one part of one member's row.
 template <class Type, int N, bool kGated>
 __global__ __launch_bounds__(kThreads) void list_terms_kernel(const __grid_constant__ Job job,

@@ -1,6 +1,7 @@
-// The segmented reduction. A team of threads takes one segment, and each thread some of its
-// columns. Where rows are narrow and segments long, several layers of threads take turns along the
-// segment, and are joined by shuffles.
+// The segmented reduction. A team of threads takes the groups that start in one block of the sorted
+// list, and each thread some of their columns. So all teams stream about as many rows, however the
+// sizes of the groups vary.
+#include "empty_groups.h"
 #include "terms.cuh"
 
 namespace torchmask::cuda {
@@ -8,79 +9,105 @@ namespace {
 
 using Job = job::Reduce;
 
-struct Teams {
-  Divider across;  // Threads that share a row.
-  Divider layers, segments;
-};
+enum class Kind { kSum, kExtreme, kGated };
 
-template <class Type, int N>
-constexpr int kPieces = N > 1 ? tuning::kReduceVectors : lesser<int>(8, 32 / sizeof(BitsOf<Type>));
-
-// Replaces each position by the number there. One test for all keeps their loads in flight at once.
-template <int kBatch>
-__device__ void look_up(const Integers& list, int64_t (&positions)[kBatch]) {
-  const auto read = [&](const auto* numbers) {
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u) positions[u] = numbers[positions[u]];
-  };
-  if (!list.data) return;
-  list.wide ? read(static_cast<const int64_t*>(list.data))
-            : read(static_cast<const int32_t*>(list.data));
+template <class F>
+__device__ F combine(Kind kind, bool is_max, F a, F b) {
+  if (kind != Kind::kExtreme) return plus(a, b);
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<F, float>) {  // A third of the instructions.
+    asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p max.NaN.f32 %0, %0, %1; @!p min.NaN.f32 %0, %0, "
+        "%1; }"
+        : "+f"(a)
+        : "f"(b), "r"(int{is_max}));
+    return a;
+  }
+#endif
+  return extreme(is_max, a, b);
 }
 
-// One thread's part of one segment.
-template <class Type, int N, bool kGated>
+// Floats share one reciprocal. A correction by the remainder then rounds each quotient as a
+// division would (Markstein, 1990), in a fraction of its code.
+template <class F, int N>
+__device__ void divide(F (&sums)[N], int64_t count) {
+  const float divisor = count, reciprocal = __frcp_rn(divisor);
+#pragma unroll
+  for (F& sum : sums) {
+    if constexpr (std::is_same_v<F, float>) {
+      const float rough = sum * reciprocal;
+      sum = isfinite(rough) ? fmaf(fmaf(-rough, divisor, sum), reciprocal, rough) : rough;
+    } else {
+      sum = mean_of(sum, count);
+    }
+  }
+}
+
+template <class Type, int N>
+constexpr int kPieces = kPerVector<BitsOf<Type>> / N;
+
+// One thread's columns of one group after another. Id is the type of the job's lists.
+template <class Type, int N, Kind kKind, class Id>
 class Reducer {
   using F = typename Type::F;
   using Own = Columns<N, kPieces<Type, N>>;
   using Elements = typename Own::template Elements<Type>;
+  static constexpr bool kGated = kKind == Kind::kGated;
   static constexpr int kCount = Own::kCount;
+  // Members in flight. Each piece of each of their rows takes at least a register.
+  static constexpr int kBatch =
+      greater<int>(2, tuning::kReduceVectors * 16 / sizeof(Elements) / (kGated ? 3 : 1));
 
  public:
-  __device__ Reducer(const Job& job, const Own& columns, int64_t o, int layer, int layers)
-      : job_(job), columns_(columns), o_(o), layer_(layer), layers_(layers) {
-#pragma unroll
-    for (int e = 0; e < kCount; ++e) state[e] = identity_of<F>(job.reduction);
+  __device__ Reducer(const Job& job, int64_t o, int64_t thread, int64_t threads, int64_t first)
+      : job_(job),
+        columns_(thread, threads, job.terms.inner / N),
+        o_(o),
+        group_(read(job.segments.keys, first)) {
+    reset();
   }
 
-  __device__ void take_members(const LooseEnds& ends, int64_t group) {
-    constexpr int kBatch = kGated ? tuning::kReduceMembers / 2 : tuning::kReduceMembers;
+  // Writes each group but the last, which stays open.
+  __device__ void take_members(const LooseEnds& ends) {
     const job::Terms& terms = job_.terms;
     const job::Gate& gate = terms.gate;
-    Elements by_group;
-    if (kGated) by_group = load(gate.by_group, group, true);
-
 #pragma unroll 1
-    for (int first = layer_; first < ends.count; first += kBatch * layers_) {
-      const auto exists = [&](int u) { return first + u * layers_ < ends.count; };
-      int64_t members[kBatch], sources[kBatch];
-#pragma unroll
-      for (int u = 0; u < kBatch; ++u) members[u] = ends[exists(u) ? first + u * layers_ : first];
-      look_up(job_.segments.order, members);
+    for (int first = 0; first < ends.count; first += kBatch) {
+      Id groups[kBatch], sources[kBatch];
       F weights[kBatch], gate_weights[kBatch];
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
-        sources[u] = members[u];
-        weights[u] = terms.weights.of<F>(members[u]);
-        if (kGated) gate_weights[u] = gate.weights.of<F>(members[u]);
+        const int i = lesser(first + u, ends.count - 1);
+        sources[u] = i < ends.head ? Id(ends.head_begin) + i : Id(ends.tail_begin - ends.head) + i;
+        groups[u] = read(job_.segments.keys, sources[u]);
       }
+      look_up(job_.segments.order, sources);
+      read_weights(terms.weights, sources, weights);
+      if (kGated) read_weights(gate.weights, sources, gate_weights);
       look_up(terms.sources, sources);
 
-      Elements values[kBatch], by_source[kBatch];
+      Elements values[kBatch], by_group[kBatch], by_source[kBatch];
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
-        const bool reads = exists(u) && sources[u] != kNoRow;
+        const bool exists = first + u < ends.count && groups[u] != kNoRow;
+        const bool reads = exists && sources[u] != kNoRow;
         values[u] = load(terms.values, sources[u], reads && !(kGated && terms.counts_ties));
         if (kGated) by_source[u] = load(gate.by_source, sources[u], reads);
+        if (kGated) by_group[u] = load(gate.by_group, groups[u], exists);
       }
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
-        if (!exists(u)) break;
+        if (first + u >= ends.count) break;
+        if (groups[u] != group_) {
+          write(group_, first + u - opened_at_);
+          reset();
+          group_ = groups[u], opened_at_ = first + u;
+        }
         if (sources[u] == kNoRow) weights[u] = gate_weights[u] = 1;  // They may be NaN.
         fold([&](int e) {
           const F term = times(values[u][e], weights[u]);
           if constexpr (kGated) {
-            const bool passed = passes<Type>(gate, by_group[e], by_source[u][e], gate_weights[u]);
+            const bool passed =
+                passes<Type>(gate, by_group[u][e], by_source[u][e], gate_weights[u]);
             return !passed ? F{0} : terms.counts_ties ? F{1} : term;
           } else {
             return term;
@@ -92,122 +119,149 @@ class Reducer {
 
   // `level` is [outer, nodes, inner].
   __device__ void take_nodes(const LooseEnds& ends, const F* level, int64_t nodes) {
-#pragma unroll 2
-    for (int i = layer_; i < ends.count; i += layers_) {
-      const auto node = columns_.template load<Accumulator<Type>>(
-          level, (o_ * nodes + ends[i]) * job_.terms.inner);
-      fold([&](int e) { return node[e]; });
+    constexpr int kNodes = 4;
+#pragma unroll 1
+    for (int first = 0; first < ends.count; first += kNodes) {
+      typename Own::template Elements<Accumulator<Type>> partials[kNodes];
+#pragma unroll
+      for (int u = 0; u < kNodes; ++u) {
+        partials[u] = columns_.template load<Accumulator<Type>>(
+            level, (o_ * nodes + ends[first + u]) * job_.terms.inner, first + u < ends.count);
+      }
+#pragma unroll
+      for (int u = 0; u < kNodes; ++u) {
+        if (first + u < ends.count) fold([&](int e) { return partials[u][e]; });
+      }
     }
   }
 
-  // Leaves the result in every layer.
-  __device__ void join_layers(int across) {
-#pragma unroll 1
-    for (int distance = across; distance < across * layers_; distance *= 2) {
-      fold(
-          [&](int e) { return __shfl_xor_sync(team_lanes(across * layers_), state[e], distance); });
-    }
+  // Writes the open group, which ends `length` members after the first that this thread took.
+  __device__ void finish(int64_t node, int64_t length) {
+    write(job_.segments.node_span ? node : group_, length - opened_at_);
+  }
+
+ private:
+  __device__ static Id read(const Integers& list, Id i) {
+    return static_cast<const Id*>(list.data)[i];
+  }
+
+  __device__ static void look_up(const Integers& list, Id (&positions)[kBatch]) {
+    if (!list.data) return;
+#pragma unroll
+    for (Id& position : positions) position = read(list, position);
+  }
+
+  __device__ static void read_weights(const job::Weights& given, const Id (&members)[kBatch],
+                                      F (&weights)[kBatch]) {
+#pragma unroll
+    for (F& weight : weights) weight = 1;
+    if (!given.data) return;
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u) weights[u] = given.of<F>(members[u]);
+  }
+
+  __device__ Elements load(const job::Rows& rows, Id row, bool exists) const {
+    // Unsigned, since that product takes fewer instructions.
+    return columns_.template load<Type>(rows.data, rows.start(o_, std::make_unsigned_t<Id>(row)),
+                                        exists);
+  }
+
+  __device__ void reset() {
+#pragma unroll
+    for (F& each : state_) each = kKind == Kind::kExtreme ? identity_of<F>(job_.reduction) : 0;
   }
 
   template <class Term>
   __device__ void fold(const Term& term) {
-    if (kGated || is_sum(job_.reduction)) {
 #pragma unroll
-      for (int e = 0; e < kCount; ++e) state[e] = plus<F>(state[e], term(e));
-    } else {
-#pragma unroll
-      for (int e = 0; e < kCount; ++e)
-        state[e] = extreme<F>(job_.reduction == Reduction::kMax, state[e], term(e));
+    for (int e = 0; e < kCount; ++e) {
+      state_[e] = combine<F>(kKind, job_.reduction == Reduction::kMax, state_[e], term(e));
     }
   }
 
-  F state[kCount];
-
- private:
-  __device__ Elements load(const job::Rows& rows, int64_t row, bool exists) const {
-    return columns_.template load<Type>(rows.data, rows.start(o_, row), exists);
+  __device__ void write(int64_t row, int64_t length) {
+    if (row == kNoRow) return;
+    const int64_t start = (o_ * job_.segments.rows + row) * job_.terms.inner;
+    if (!kGated && job_.includes_base) {
+      const Elements base = columns_.template load<Type>(job_.base, start);
+      fold([&](int e) { return base[e]; });
+    }
+    if (kKind == Kind::kSum && job_.reduction == Reduction::kMean)
+      divide(state_, length + job_.includes_base);
+    if (sizeof(BitsOf<Type>) < sizeof(F) && job_.writes_accumulators) {
+      columns_.store(job_.output, start, Own::template round<Accumulator<Type>>(state_));
+    } else {
+      columns_.store(job_.output, start, Own::template round<Type>(state_));
+    }
   }
 
   const Job& job_;
-  const Own& columns_;
-  int64_t o_;
-  int layer_, layers_;
+  const Own columns_;
+  const int64_t o_;
+  Id group_;
+  int opened_at_ = 0;
+  F state_[kCount];
 };
 
-template <class Type, int N, bool kGated>
+// The members of the groups that start in a block. The last may reach far beyond it.
+__device__ Segment groups_from(const Segments& segments, int64_t block) {
+  const int64_t begin = block * kFanOut, end = lesser(begin + kFanOut, segments.members);
+  const int64_t before = begin > 0 ? segments.keys[begin - 1] : -2, last = segments.keys[end - 1];
+  if (last == before) return {kNoRow, end, end};
+  return {0, begin > 0 ? segments.end_of_run(begin - 1, before) : 0,
+          last == kNoRow ? end : segments.end_of_run(end - 1, last)};
+}
+
+template <class Type, int N, Kind kKind, class Id>
 __global__ __launch_bounds__(kThreads, tuning::kReduceThreads / kThreads) void reduce_kernel(
-    const __grid_constant__ Job job, const __grid_constant__ Teams teams) {
-  using F = typename Type::F;
-  using Own = Columns<N, kPieces<Type, N>>;
-  const int64_t inner = job.terms.inner;
-  const auto [stack, thread] = teams.across.divide(grid_thread());
-  const auto [team, layer] = teams.layers.divide(stack);
-  const auto [o, s] = teams.segments.divide(team);
+    const __grid_constant__ Job job, const Divider threads, const Divider teams) {
+  const auto [team, thread] = threads.divide(grid_thread());
+  const auto [o, block] = teams.divide(team);
   if (o >= job.terms.outer) return;
-  Segment segment = job.segments[s];
+  Segments segments = job.segments;
+  segments.keys.wide = sizeof(Id) == 8;  // It is so already, but now the compiler knows.
+  __builtin_assume(segments.keys.data != nullptr);
+  Segment segment = segments.node_span ? segments.node(block) : groups_from(segments, block);
+  if (segment.row == kNoRow) return;
+
   const int64_t length = segment.length();
-  if (segment.row == kNoRow || (length == 0 && job.base == job.output)) return;
-
-  const Own columns(thread, teams.across.value(), inner / N);
-  const int64_t start = (o * job.segments.rows + segment.row) * inner;
-  const bool includes_base = !kGated && job.includes_base;
-  const auto base = columns.template load<Type>(
-      job.base, start, !kGated && job.base && (includes_base || length == 0));
-  if (length == 0 && !kGated) {
-    if (layer == 0) columns.store(job.output, start, base);
-    return;
-  }
-
-  Reducer<Type, N, kGated> reducer(job, columns, o, layer, teams.layers.value());
-  const int64_t group = kGated ? job.segments.group_of(segment) : 0;
-  reducer.take_members(segment.climb(job.levels > 0), group);
-  const F* level = static_cast<const F*>(job.tree);
-  int64_t nodes = job.segments.members;
+  Reducer<Type, N, kKind, Id> reducer(job, o, thread, threads.value(), segment.begin);
+  reducer.take_members(segment.climb(job.levels > 0));
+  const auto* level = static_cast<const typename Type::F*>(job.tree);
+  int64_t nodes = segments.members;
 #pragma unroll 1
   for (int height = 1; segment.length() > 0; ++height) {
     nodes = static_cast<uint64_t>(nodes) / kFanOut;
     reducer.take_nodes(segment.climb(height < job.levels), level, nodes);
-    level += job.terms.outer * nodes * inner;
+    level += job.terms.outer * nodes * job.terms.inner;
   }
-  reducer.join_layers(teams.across.value());
-  if (layer != 0) return;
-
-  if (includes_base) reducer.fold([&](int e) { return base[e]; });
-  if (!kGated && job.reduction == Reduction::kMean) {
-#pragma unroll
-    for (F& sum : reducer.state) sum = mean_of(sum, length + includes_base);
-  }
-  if (job.writes_accumulators) {
-    columns.store(job.output, start, Own::template round<Accumulator<Type>>(reducer.state));
-  } else {
-    columns.store(job.output, start, Own::template round<Type>(reducer.state));
-  }
+  reducer.finish(block, length);
 }
 
-template <class Type, int N>
+template <class Type, int N, class Id>
 void launch_reduce(const Job& job, const Queue& queue) {
-  const Segments& segments = job.segments;
-  int64_t across = ceil_div(job.terms.inner / N, kPieces<Type, N>);
-  // As many layers as fit a warp and have a batch each, in a segment of the mean length.
-  int layers = 1;
-  const int64_t batches = segments.members / segments.count() / tuning::kReduceMembers;
-  while (across * layers <= kWarp / 2 && layers * 2 <= batches) layers *= 2;
-  if (layers > 1) across = next_power_of_two(across);
-
-  auto kernel = reduce_kernel<Type, N, false>;
+  auto kernel = is_sum(job.reduction) ? reduce_kernel<Type, N, Kind::kSum, Id>
+                                      : reduce_kernel<Type, N, Kind::kExtreme, Id>;
   if constexpr (std::is_floating_point_v<typename Type::F>) {
-    if (job.terms.gate.by_group.data) kernel = reduce_kernel<Type, N, true>;
+    if (job.terms.gate.by_group.data) kernel = reduce_kernel<Type, N, Kind::kGated, Id>;
   }
-  launch(queue, kernel, ceil_div(job.terms.outer * segments.count() * layers * across, kThreads),
-         job, Teams{Divider(across), Divider(layers), Divider(segments.count())});
+  const Segments& segments = job.segments;
+  const int64_t threads = ceil_div(job.terms.inner / N, kPieces<Type, N>);
+  const int64_t teams = segments.node_span ? segments.rows : ceil_div(segments.members, kFanOut);
+  launch(queue, kernel, ceil_div(job.terms.outer * teams * threads, kThreads), job,
+         Divider(threads), Divider(teams));
 }
 
 }  // namespace
 
 template <>
 void run(const Job& job, const Queue& queue) {
+  if (!job.segments.node_span && job.base != job.output) write_empty_groups(job, queue);
+  if (job.segments.members == 0) return;
   with_pieces(job.terms, {}, job.base, job.output, [&](auto type, auto n) {
-    launch_reduce<decltype(type), decltype(n)::value>(job, queue);
+    using Type = decltype(type);
+    job.segments.keys.wide ? launch_reduce<Type, 1, int64_t>(job, queue)
+                           : launch_reduce<Type, decltype(n)::value, int32_t>(job, queue);
   });
 }
 

@@ -96,9 +96,4 @@ __device__ bool passes(const job::Gate& gate, F by_group, F by_source, F weight)
                  gate.result_is_by_group ? by_group : by_source);
 }
 
-inline int next_power_of_two(int64_t n) { return n <= 1 ? 1 : 2 << (63 - __builtin_clzll(n - 1)); }
-
-// For shuffles within a team of adjacent lanes, whose size is a power of two.
-__device__ inline unsigned team_lanes(int size) { return low_bits(size) << (lane() & -size); }
-
 }  // namespace torchmask::cuda

@@ -1,5 +1,6 @@
 // Chooses the kernels for a job::DropoutProduct, and has the two small ones that they share.
 #include "../support/floats.cuh"
+#include "../support/warp.cuh"
 #include "kernels.h"
 
 namespace torchmask::cuda {
@@ -31,34 +32,58 @@ __global__ __launch_bounds__(kThreads) void copy_weight_kernel(const Job job,
              load_real(job.w.data, job.w.type, r * job.w.rank_stride + f * job.w.feature_stride));
 }
 
-__device__ float sum_of(const PartialSums& sums, int64_t numel, int64_t i) {
-  constexpr int kBatch = tuning::kPartialSums;
-  float total = 0;
-  for (int64_t first = 0; first < sums.count; first += kBatch) {
-    float parts[kBatch];
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u)
-      parts[u] = first + u < sums.count ? sums.parts[(first + u) * numel + i] : 0;
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u) total += parts[u];
-  }
-  return total;
-}
+// The sums of one output. Where there are many parts, several lanes share each element.
+struct Sums {
+  Sums(PartialSums given, int64_t numel)
+      : partial(given),
+        numel(given.parts ? numel : 0),
+        shift(given.count > 4 * tuning::kPartialSums ? 2 : 0) {}
 
-// The first `w_numel` threads each finish an element of w_out, and the rest one of y_out.
-__global__ __launch_bounds__(kThreads) void finish_sums_kernel(const Job job, const PartialSums y,
-                                                               int64_t y_numel, const PartialSums w,
-                                                               int64_t w_numel,
+  int64_t blocks() const { return ceil_div(numel << shift, kThreads); }
+
+  // Calls write(i, sum) for this block's elements. The whole block must call this.
+  template <class Write>
+  __device__ void finish(int64_t block, const Write& write) const {
+    constexpr int kBatch = tuning::kPartialSums;
+    const int sharing = 1 << shift, per_warp = kWarp >> shift, turn = lane() >> (5 - shift);
+    const int64_t i = (block * kWarps + warp()) * per_warp + (lane() & (per_warp - 1));
+    const int count = i < numel ? partial.count : 0;
+    const float* part = partial.parts + turn * numel + i;
+    float total = 0;
+    for (int first = turn; first < count; first += kBatch * sharing) {
+      float terms[kBatch];
+#pragma unroll
+      for (int u = 0; u < kBatch; ++u, part += numel << shift)
+        terms[u] = first + u * sharing < count ? *part : 0;
+#pragma unroll
+      for (int u = 0; u < kBatch; ++u) total += terms[u];
+    }
+    for (int distance = per_warp; distance < kWarp; distance *= 2)
+      total += __shfl_xor_sync(kAllLanes, total, distance);
+    if (i < numel && turn == 0) write(i, total);
+  }
+
+  PartialSums partial;
+  int64_t numel;
+  int shift;
+};
+
+// The first `w_blocks` blocks finish w_out, and the rest y_out.
+__global__ __launch_bounds__(kThreads) void finish_sums_kernel(const Job job, const Sums y,
+                                                               const Sums w, unsigned w_blocks,
                                                                const Divider features) {
-  if (const int64_t i = grid_thread(); i < w_numel) {
-    const auto [r, f] = features.divide(i);
-    store_real(job.w_out.data, job.w_out.type,
-               r * job.w_out.rank_stride + f * job.w_out.feature_stride,
-               sum_of(w, w_numel, i) * job.scale);
-  } else if (const int64_t k = i - w_numel; k < y_numel) {
-    float value = sum_of(y, y_numel, k) * job.scale;
-    if (job.bias) value += load_real(job.bias, job.type, k % job.rank);
-    store_real(job.y_out, job.type, k, value);
+  if (blockIdx.x < w_blocks) {
+    w.finish(blockIdx.x, [&](int64_t i, float sum) {
+      const auto [r, f] = features.divide(i);
+      store_real(job.w_out.data, job.w_out.type,
+                 r * job.w_out.rank_stride + f * job.w_out.feature_stride, sum * job.scale);
+    });
+  } else {
+    y.finish(blockIdx.x - w_blocks, [&](int64_t i, float sum) {
+      sum *= job.scale;
+      store_real(job.y_out, job.type, i,
+                 job.bias ? sum + load_real(job.bias, job.type, i % job.rank) : sum);
+    });
   }
 }
 
@@ -76,10 +101,9 @@ Job with_contiguous_weight(Job job, const Queue& queue) {
 }  // namespace
 
 void finish_sums(const Job& job, PartialSums y, PartialSums w, const Queue& queue) {
-  const int64_t y_numel = y.parts ? job.tokens * job.rank : 0;
-  const int64_t w_numel = w.parts ? job.rank * job.features : 0;
-  launch(queue, finish_sums_kernel, ceil_div(y_numel + w_numel, kThreads), job, y, y_numel, w,
-         w_numel, Divider(job.features));
+  const Sums of_y(y, job.tokens * job.rank), of_w(w, job.rank * job.features);
+  launch(queue, finish_sums_kernel, of_y.blocks() + of_w.blocks(), job, of_y, of_w,
+         static_cast<unsigned>(of_w.blocks()), Divider(job.features));
 }
 
 template <>

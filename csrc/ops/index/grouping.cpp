@@ -9,16 +9,15 @@ const decltype(group_by_offsets) group_by_offsets("_group_by_offsets");
 
 namespace {
 
-// Fills `sort`, which has room for `offsets` offsets before the order, and returns the sorted ids.
-Tensor sort_into(const Backend& backend, const Tensor& ids, int64_t size, const Tensor& sort,
-                 int64_t offsets) {
-  Tensor keys = allocate(ids.sym_sizes(), ids.options());
-  const job::Sort job{ids.numel(), size, integers_of(ids), integers_of(keys),
+// Fills `sort`, which has room for `offsets` offsets: all of them, or none.
+void sort_into(const Backend& backend, const Tensor& ids, int64_t size, const Tensor& sort,
+               int64_t offsets) {
+  const int64_t members = ids.numel();
+  const job::Sort job{members, size, integers_of(ids), integers_of(sort, offsets + members),
                       integers_of(sort, offsets)};
-  const job::FindOffsets find{job.members, size, job.keys, integers_of(sort)};
-  if (job.members > 0) backend.run(&job);
+  const job::FindOffsets find{members, size, job.keys, integers_of(sort)};
+  if (members > 0) backend.run(&job);
   if (offsets > 0) backend.run(&find);
-  return keys;
 }
 
 Tensor to_ids_kernel(const Tensor& index, Shape block, OptionalDim along, int64_t mode,
@@ -34,7 +33,7 @@ Tensor to_ids_kernel(const Tensor& index, Shape block, OptionalDim along, int64_
 std::tuple<Tensor, Tensor> group_by_ids_kernel(const Tensor& index, SymInt size, ScalarType dtype,
                                                bool check) {
   const c10::InferenceMode off(false);  // A Groups may outlive the mode, and then be saved.
-  const Tensor sort = allocate(size + 1 + index.sym_numel(), index.options().dtype(dtype));
+  const Tensor sort = allocate(size + 1 + 2 * index.sym_numel(), index.options().dtype(dtype));
   if (sort.is_meta()) return {allocate(index.sym_numel(), sort.options()), sort};
   const Backend backend(index.device());
   const int64_t groups = size.expect_int();
@@ -83,22 +82,20 @@ Integers order_in(const Tensor& sort, int64_t size) {
 
 Grouping::Grouping(const Backend& backend, const Tensor& ids, const Tensor& sort, int64_t size)
     : segments{ids.numel(), size}, longest(ids.numel()), ids_(ids.contiguous()) {
-  const int64_t offsets = sort.defined() || size <= ids.numel() ? size + 1 : 0;
-  if (sort.defined()) {
-    sort_ = sort.contiguous();
-  } else {
-    sort_ = allocate(SymInt(offsets + ids.numel()), ids.options());
-    keys_ = sort_into(backend, ids_, size, sort_, offsets);
-  }
-  segments.ids = integers_of(ids_);
-  segments.keys = integers_of(keys_);
+  // The CPU goes from group to group, and a GPU along the members.
+  const int64_t members = ids.numel();
+  const int64_t offsets = sort.defined() || (!backend.gpu() && size <= members) ? size + 1 : 0;
+  sort_ =
+      sort.defined() ? sort.contiguous() : allocate(SymInt(offsets + 2 * members), ids.options());
+  if (!sort.defined()) sort_into(backend, ids_, size, sort_, offsets);
   segments.order = order_in(sort_, offsets - 1);
+  segments.keys = segments.order.data ? integers_of(sort_, offsets + members) : integers_of(ids_);
   if (offsets > 0) segments.offsets = integers_of(sort_);
 }
 
 Grouping Grouping::of_distinct(const Tensor& ids, int64_t size) {
   Grouping grouping;
-  grouping.keys_ = ids;
+  grouping.ids_ = ids;
   grouping.segments = {ids.numel(), size, {}, integers_of(ids)};
   grouping.longest = 1;
   return grouping;

@@ -23,7 +23,7 @@ class Grouping {
  private:
   Grouping() = default;
 
-  Tensor ids_, sort_, keys_;
+  Tensor ids_, sort_;
 };
 
 }  // namespace torchmask

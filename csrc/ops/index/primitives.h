@@ -5,7 +5,8 @@
 //
 // Ids are a vector of int32 or int64 that has been checked: each is a row, or kNoRow. Their `sort`,
 // of the same dtype, is what a Groups holds: size + 1 offsets, then the members in the order of
-// their groups, unless that is 0, 1, 2...
+// their groups, then the ids in that order. Of ids that were sorted already, it is the offsets
+// alone.
 #pragma once
 
 #include "../support/backend.h"

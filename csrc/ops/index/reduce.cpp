@@ -75,13 +75,21 @@ Tensor reduce_kernel(Maybe values, Maybe weights, Maybe base, SymInt size, int64
                            model.options().dtype(values ? dtype : accumulator_of(dtype)));
   if (output.is_meta() || output.numel() == 0) return output;
   const Backend backend(output.device());
-  Terms terms(dtype, model.size(0), model.size(2), or_undefined(values), links.sources.ids,
-              or_undefined(weights), links.gate);
-  if (links.groups.ids.defined()) {
-    terms.reduce(backend, Grouping(backend, links.groups.ids, links.groups.sort, output.size(1)),
-                 Reduction(reduction), or_undefined(base), includes_base, output);
+  const auto as_wide_as = [](const Tensor& list, const Tensor& other) {
+    return list.defined() && other.defined() && other.scalar_type() == at::kLong
+               ? list.to(at::kLong)
+               : list;
+  };
+  const Side &groups = links.groups, &sources = links.sources;
+  Terms terms(dtype, model.size(0), model.size(2), or_undefined(values),
+              as_wide_as(sources.ids, groups.ids), or_undefined(weights), links.gate);
+  if (groups.ids.defined()) {
+    const Grouping grouping(backend, as_wide_as(groups.ids, sources.ids),
+                            as_wide_as(groups.sort, sources.ids), output.size(1));
+    terms.reduce(backend, grouping, Reduction(reduction), or_undefined(base), includes_base,
+                 output);
   } else {
-    const Tensor sort = links.sources.sort.defined() ? links.sources.sort.contiguous() : Tensor();
+    const Tensor sort = sources.sort.defined() ? sources.sort.contiguous() : Tensor();
     terms.list(backend, output.size(1), order_in(sort, model.size(1)), {}, {}, output);
   }
   return output;

@@ -87,18 +87,12 @@ void Terms::reduce(const Backend& backend, const Grouping& grouping, Reduction r
 void Terms::reduce_as_given(const Backend& backend, const Grouping& grouping, Reduction reduction,
                             Tensor base, bool includes_base, const Tensor& output) const {
   const Segments& groups = grouping.segments;
-  // Without offsets, no job comes to the groups that are empty.
-  if (base.defined() && !base.is_same(output) && !(groups.offsets.data && base.is_contiguous())) {
-    base = output.copy_(base);
-  } else if (!base.defined() && !groups.offsets.data) {
-    output.zero_();
-  }
-  if (groups.count() == 0) return;
+  if (base.defined() && !base.is_contiguous()) base = output.copy_(base);
 
-  // A level is worth its launch if a group may span two of its nodes.
   c10::SmallVector<int64_t, 8> spans;
   int64_t nodes = 0;
-  for (int64_t span = kFanOut; 2 * span <= grouping.longest; span *= kFanOut) {
+  for (int64_t span = kFanOut; grouping.longest / (span / kFanOut) >= kMostEntries;
+       span *= kFanOut) {
     spans.push_back(span);
     nodes += groups.members / span;
   }

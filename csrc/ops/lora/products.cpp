@@ -141,7 +141,8 @@ void Products::run(ScalarType compute) const {
   }
   const Backend backend((x.defined() ? x : y).device());
   const Gpu* gpu = backend.gpu();
-  if (gpu && compute != at::kDouble && sizes.rank <= Job::kMaxRank && gpu->has_tf32()) {
+  if (gpu && compute != at::kDouble && gpu->has_tf32() &&
+      sizes.rank <= (seed.defined() ? Job::kMaxRank : gpu->tuning().undropped_rank)) {
     run_fused(*gpu, *this, sizes, compute);
   } else {
     run_in_blocks(*this, sizes, compute);

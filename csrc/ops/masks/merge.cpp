@@ -25,7 +25,8 @@ void run_addition(const Backend& backend, const Tensor& values, const Tensor& pa
                   int64_t dim, const Axis& axis, const Tensor& output) {
   const ScalarType dtype = output.scalar_type();
   if (!moves_by_tile(axis, axis.inner) || reduced_as(dtype) != dtype || output.is_complex()) {
-    const Tensor rows = positions(packed, SymInt(axis.length), values.size(dim), kNoRow, true);
+    const Tensor rows = positions(packed, SymInt(axis.length), values.size(dim), kNoRow, true)
+                            .to(id_dtype(values.size(dim), axis.length));
     return Terms(dtype, axis.outer, axis.inner, values)
         .reduce(backend, Grouping::of_distinct(rows, axis.length), Reduction::kSum, base, true,
                 output);

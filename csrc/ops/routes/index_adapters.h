@@ -48,6 +48,9 @@ inline bool can_reduce(const Tensor& source) {
          (ignores_thresholds() || is_row_major(source));
 }
 
+// A gather that needs a gradient is judged by that, which is a sum. If it is left to torch here, it
+// gets a second chance below autograd.
+
 inline Tensor take_along(const Tensor& self, const Tensor& index, OptionalDim dim) {
   static const Operator<Tensor(const Tensor&, const Tensor&, bool, OptionalDim, std::string_view,
                                const Scalar&, const OptionalTensor&)>
@@ -56,13 +59,16 @@ inline Tensor take_along(const Tensor& self, const Tensor& index, OptionalDim di
 }
 
 inline OptionalTensor take(const Tensor& self, const Tensor& index) {
-  if (!is_index_for(index, self, false) || !pays(kGather, self, index.numel())) return {};
+  if (!is_index_for(index, self, false) ||
+      !pays(requires_grad(self) ? kSum : kGather, self, index.numel()))
+    return {};
   return take_along(self, index, {});
 }
 
 inline OptionalTensor index_select(const Tensor& self, int64_t dim, const Tensor& index) {
   static const Operator<Tensor(const Tensor&, int64_t, const Tensor&, bool)> ours("index_select");
-  if (!is_index_for(index, self) || index.dim() > 1 || !slices_pay(kGather, self, dim, index))
+  if (!is_index_for(index, self) || index.dim() > 1 ||
+      !slices_pay(requires_grad(self) ? kSum : kGather, self, dim, index))
     return {};
   return ours(self, dim, index, false);
 }
@@ -70,7 +76,8 @@ inline OptionalTensor index_select(const Tensor& self, int64_t dim, const Tensor
 inline OptionalTensor gather(const Tensor& self, int64_t dim, const Tensor& index,
                              bool sparse_grad) {
   static const Operator<Tensor(const Tensor&, int64_t, const Tensor&, bool)> ours("gather");
-  if (sparse_grad || !aligned_pays(kAlignedGather, self, dim, index)) return {};
+  if (sparse_grad || !aligned_pays(requires_grad(self) ? kSum : kAlignedGather, self, dim, index))
+    return {};
   return ours(self, dim, index, false);
 }
 
@@ -279,13 +286,13 @@ inline std::optional<std::tuple<Tensor, Tensor, Tensor, Tensor>> embedding_bag(
   const int64_t bags = offsets.numel(), members = index.numel(), rows = weight.size(0);
   const auto [ids, sort] =
       group_by_offsets(at::cat({offsets, at::full(1, members, offsets.options())}), members,
-                       index.scalar_type(), false, "embedding_bag");
+                       id_dtype(members, bags), false, "embedding_bag");
   const Tensor sources =
       to_ids(index, SymInt(rows), {}, static_cast<int64_t>(IndexMode::kRaiseIfNegative),
              id_dtype(members, rows), false, "embedding_bag");
   const Tensor sums = reduce(weight.unsqueeze(0), bag_weights(weights), {{ids, sort}, {sources}},
                              bags, mode == kSumOfBag ? Reduction::kSum : Reduction::kMean);
-  return std::tuple(sums[0].variable_data(), ids, sort.diff(),
+  return std::tuple(sums[0].variable_data(), ids.to(index.dtype()), sort.diff().to(index.dtype()),
                     allocate(SymInt(0), index.options()));
 }
 

@@ -17,14 +17,14 @@ struct Thresholds {
 
 // Ops that count their mask, which torch does in several passes.
 constexpr Thresholds kCountingMask{{1 << 13, 0}, {0, 0}};
-constexpr Thresholds kFill{{1 << 15, 0}, {1 << 24, 0}};
-constexpr Thresholds kGather{{1 << 18, 0}, {1 << 23, 0}};
-constexpr Thresholds kAlignedGather{{1 << 18, 64}, {1 << 23, 16}};
-constexpr Thresholds kSum{{1 << 20, 64}, {1 << 25, 16}};
-constexpr Thresholds kReduce{{1 << 20, 64}, {1 << 25, 16}};
-constexpr Thresholds kCopy{{1 << 20, 256}, {1 << 26, 1024}};
+constexpr Thresholds kFill{{1 << 16, 0}, {1 << 26, 0}};
+constexpr Thresholds kGather{{1 << 20, 0}, {1 << 20, 0}};
+constexpr Thresholds kAlignedGather{{1 << 20, 0}, {1 << 22, 16}};
+constexpr Thresholds kSum{{1 << 20, 16}, {1 << 26, 128}};
+constexpr Thresholds kReduce{{1 << 20, 64}, {1 << 26, 128}};
+constexpr Thresholds kCopy{{1 << 22, 1024}, {1 << 28, 1024}};
 // torch sorts for these too.
-constexpr Thresholds kSortedSum{{1 << 18, 0}, {1 << 16, 0}};
+constexpr Thresholds kSortedSum{{1 << 20, 0}, {1 << 20, 0}};
 constexpr Thresholds kBags{{INT64_MAX, 0}, {1 << 26, 256}};
 
 // Whether the strides fall from the first dim to the last. The kernels go in that order.

@@ -17,6 +17,7 @@ class Gpu {
     uint64_t heavy_gather_bytes, heavy_bytes_per_index;
     int64_t early_list_width;
     int64_t unsorted_row_bytes, unsorted_elements, crowded_row;
+    int64_t undropped_rank;
   };
 
   virtual Tuning tuning() const = 0;
