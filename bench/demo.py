@@ -1,19 +1,22 @@
-"""Runs every op beside torch's, then trains a small transformer with each one's dropout."""
+"""Runs every op beside torch's, then trains a small transformer stock and under enable()."""
 
+import contextlib
 import copy
 import statistics
 import sysconfig
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import torchmask as tm
-from bench import measure
+from bench import measure, writing
 from bench import workloads as w
+from bench.programs import enabled
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ON_GPU = DEVICE == "cuda"
@@ -37,6 +40,18 @@ def compare_ops() -> None:
         "nonzero": partial(w.nonzero, mask),
         "take": partial(w.take, DEVICE, (n // 64, 64), dtype, n // 128, mode="clip"),
         "embedding, with backward": partial(w.embedding, DEVICE, (n // 256, 256), dtype, n // 512),
+        "index_add_": partial(writing.index_add, DEVICE, "Zipf", n // 128, n // 1024, 128, dtype),
+        "aggregate, amax": partial(
+            writing.aggregate, DEVICE, "Zipf", n // 128, n // 1024, dtype, "amax"
+        ),
+        "message passing, with backward": partial(
+            writing.message_passing, DEVICE, "uniform", n // 128, n // 2048
+        ),
+        "embedding_bag, with backward": partial(
+            writing.embedding_bag, DEVICE, "Zipf", n // 4096, n // 256
+        ),
+        "gather, with backward": partial(writing.gather_patches, DEVICE, n >> 18, True),
+        "masked_put_, adding": partial(writing.masked_put, DEVICE, (n,), dtype, True),
     }
     print(f"\nEach op on {n:,} elements. Every result is checked before it is timed.\n")
     print(f"{'':30} {'time, ms':^26} {'peak memory, MiB':^19}")
@@ -99,7 +114,7 @@ def train() -> None:
     windows = text.to(DEVICE).unfold(0, context + 1, 1)
     models = {"torch": ByteTransformer(width, layers, context).to(DEVICE)}
     models["ours"] = copy.deepcopy(models["torch"])
-    tm.patch(models["ours"])
+    switches: dict[str, Callable[[], Any]] = {"torch": contextlib.nullcontext, "ours": enabled}
     optimizers = {
         name: torch.optim.AdamW(model.parameters(), 2e-3) for name, model in models.items()
     }
@@ -107,13 +122,15 @@ def train() -> None:
     times: dict[str, list[float]] = {name: [] for name in models}
 
     def step(name: str, sample: Tensor) -> None:
-        loss = models[name](sample)
-        loss.backward()
+        with switches[name]():
+            loss = models[name](sample)
+            loss.backward()
         optimizers[name].step()
         optimizers[name].zero_grad()
         losses[name].append(loss.item())
 
-    print(f"\nTraining a {layers}-layer transformer on {len(text):,} bytes of Python's library.\n")
+    print(f"\nTraining a {layers}-layer transformer on {len(text):,} bytes of Python's library.")
+    print("Both columns run the same code, and ours runs it after torchmask.enable().\n")
     print(f"{'':30} {'torch':>9} {'ours':>9}")
 
     def show(label: str, values: list[float]) -> None:
@@ -129,8 +146,12 @@ def train() -> None:
                 [statistics.mean(x[-25:]) for x in losses.values()],
             )
     show("step time, ms", [statistics.median(x) / 1e3 for x in times.values()])
-    saved = [measure.saved_bytes(partial(m, sample), list(m.parameters())) for m in models.values()]
+    saved = []
+    for name, model in models.items():
+        with switches[name]():
+            saved.append(measure.saved_bytes(partial(model, sample), list(model.parameters())))
     show("saved activations, MiB", [size / 2**20 for size in saved])
+    print("\nRouted:", ", ".join(name for name, (routed, _) in tm.route_counts().items() if routed))
 
 
 if __name__ == "__main__":

@@ -80,16 +80,48 @@ def _memory(rows: list[Row]) -> str:
 
 def _models(rows: list[Row]) -> str:
     def change(row: Row, key: str, unit: float) -> str:
-        if f"ours_{key}" not in row:
-            return ""
         stock, ours = row[f"stock_{key}"] / unit, row[f"ours_{key}"] / unit
         return f"{stock:.1f} → {ours:.1f} ({ours / stock - 1:+.1%})"
 
     columns = {"ms": 1, "saved_bytes": 2**30, "peak_bytes": 2**30}
+    headers = {"ms": "Step, ms", "saved_bytes": "Saved, GiB", "peak_bytes": "Peak, GiB"}
+    columns = {key: unit for key, unit in columns.items() if f"ours_{key}" in rows[0]}
     return _table(
-        ["Stock → torchmask", "Step, ms", "Saved, GiB", "Peak, GiB", "Target"],
+        ["Stock → torchmask", *(headers[key] for key in columns), "Target"],
         ([r["name"], *(change(r, *c) for c in columns.items()), _verdict(r)] for r in rows),
     )
+
+
+def _lora(rows: list[Row]) -> str:
+    def cell(row: Row, key: str, unit: float) -> str:
+        figures = (row[name][key] / unit for name in ("frozen", "stock", "ours") if name in row)
+        return " / ".join(f"{x:,.0f}" if key == "launches" else f"{x:#.4g}" for x in figures)
+
+    columns = {"ms": 1, "wall_ms": 1, "launches": 1, "peak_bytes": 2**30}
+    return _table(
+        [
+            "Frozen / stock / torchmask",
+            "Kernels, ms",
+            "Wall, ms",
+            "Launches",
+            "Peak, GiB",
+            "Target",
+        ],
+        ([r["name"], *(cell(r, *c) for c in columns.items()), _verdict(r)] for r in rows),
+    )
+
+
+def _routes(rows: list[Row]) -> str:
+    ops = sorted(rows[0]["routed"] | rows[0]["left"])
+
+    def cells(row: Row) -> list[str]:
+        figures = {op: f"({x:.2f})" for op, x in row["if_forced"].items()}
+        figures |= {
+            op: f"{x:.2f}" if x >= 0.95 else f"**{x:.2f}**" for op, x in row["routed"].items()
+        }
+        return [row["name"], *(figures[op] for op in ops)]
+
+    return _table(["Speedup", *(f"`{op}`" for op in ops)], map(cells, rows))
 
 
 def _startup(rows: list[Row]) -> str:
@@ -100,10 +132,12 @@ def _startup(rows: list[Row]) -> str:
 
 
 _TABLES: dict[str, Callable[[list[Row]], str]] = {
-    **dict.fromkeys(["large", "odd", "small"], _against_peers),
+    **dict.fromkeys(["large", "odd", "small", "writing"], _against_peers),
     **dict.fromkeys(["sizes", "densities"], _sweep),
     "memory": _memory,
-    "models": _models,
+    **dict.fromkeys(["models", "programs"], _models),
+    "lora": _lora,
+    "routes": _routes,
     "startup": _startup,
 }
 

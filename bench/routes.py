@@ -99,7 +99,7 @@ def _at(device: str, elements: int, width: int) -> Row:
 
 def runs(device: str) -> Iterator[tuple[str, Callable[[], Row]]]:
     for width in _WIDTHS:
-        for power in range(10, 29 if device == "cuda" else 23, 2):
+        for power in (10, 16, 20, 22, 24, 26, 28) if device == "cuda" else (10, 14, 18, 20, 22):
             yield f"2^{power}, rows of {width}", partial(_at, device, 2**power, width)
 
 

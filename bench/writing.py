@@ -139,11 +139,11 @@ def embedding_bag(device: str, kind: str, bags: int, size: int) -> Workload:
     return w.workload_of(w.calls_of(forwards, (table,), grad), least, _TOLERANCE[FP32])
 
 
-def gather_patches(device: str, samples: int) -> Workload:
+def gather_patches(device: str, samples: int, check: bool) -> Workload:
     x = random_data((samples, 196, 1024), BF16, device, grad=True)
     index = torch.rand(samples, 196, device=device).argsort()[:, :49, None].expand(-1, -1, 1024)
     forwards: Forwards = {
-        "ours": lambda x: tm.gather(x, 1, index),
+        "ours": lambda x: tm.gather(x, 1, index, check=check),
         "stock": lambda x: x.gather(1, index),
     }
     grad = random_data(index.shape, BF16, device)
@@ -258,9 +258,11 @@ def writing(device: str) -> Iterator[Case]:
     yield case(
         "embedding_bag fwd+bwd, Zipf", peer(3), embedding_bag, "Zipf", 65536 // scaled, 4 * million
     )
-    yield case("gather of rows fwd+bwd", peer(1.7), gather_patches, 1024 // scaled)
-    for top, count, width in [(2, 8, 4096), (8, 128, 2048)]:
-        for check, suffix in [(True, ""), (False, ", check=False")]:
+    for check, suffix in [(True, ""), (False, ", check=False")]:
+        yield case(
+            f"gather of rows fwd+bwd{suffix}", peer(1.7), gather_patches, 1024 // scaled, check
+        )
+        for top, count, width in [(2, 8, 4096), (8, 128, 2048)]:
             name = f"experts fwd+bwd, {top} of {count}{suffix}"
             yield case(name, floor(1.45), experts, 16384 // scaled, top, count, width, check)
     for accumulate, sign in [(False, "="), (True, "+=")]:

@@ -37,9 +37,10 @@ struct Segment {
   TM_INLINE int64_t length() const { return end - begin; }
 
   // Returns the loose ends, and becomes the nodes between them on the next level, if there is one.
-  TM_INLINE LooseEnds climb(bool has_next_level) {
+  // A node is made of whole nodes. A group has none at its first member.
+  TM_INLINE LooseEnds climb(bool has_next_level, bool is_node) {
     const Segment own = *this;
-    begin = static_cast<uint64_t>(begin) / kFanOut + 1;
+    begin = static_cast<uint64_t>(begin) / kFanOut + !is_node;
     end = static_cast<uint64_t>(end) / kFanOut;
     if (!has_next_level || begin >= end) {
       begin = end;
@@ -60,8 +61,9 @@ struct Segments {
   int64_t node_span = 0;
 
   TM_INLINE Segment node(int64_t i) const {
-    const int64_t begin = i * node_span, end = begin + node_span, key = keys[end - 1];
-    return {i > 0 && key != kNoRow && keys[begin - 1] == key ? i : kNoRow, begin, end};
+    const int64_t begin = i * node_span, end = begin + node_span;
+    const int64_t before = keys[begin - (i > 0)], last = keys[end - 1];
+    return {(i > 0) & (last != kNoRow) & (before == last) ? i : kNoRow, begin, end};
   }
 
   // The group that starts at position k, if one does.

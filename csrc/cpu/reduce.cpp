@@ -71,7 +71,7 @@ class Reducer {
     const int64_t start = (o_ * job_.segments.rows + segment.row) * terms_.inner + first_;
     const int64_t length = segment.length(), group = job_.segments.keys[segment.begin];
     std::fill_n(state_, n_, identity_of<F>(job_.reduction));
-    const LooseEnds members = segment.climb(job_.levels > 0);
+    const LooseEnds members = segment.climb(job_.levels > 0, job_.segments.node_span);
     const void* base =
         job_.includes_base ? static_cast<const char*>(job_.base) + start * size_ : nullptr;
     terms_.gate.by_group.data ? take_gated(members, group) : take_members(members, base);
@@ -80,7 +80,7 @@ class Reducer {
     int64_t nodes = job_.segments.members;
     for (int height = 1; segment.length() > 0; ++height) {
       nodes /= kFanOut;
-      const LooseEnds ends = segment.climb(height < job_.levels);
+      const LooseEnds ends = segment.climb(height < job_.levels, job_.segments.node_span);
       for (int i = 0; i < ends.count; ++i)
         rows_[i] = level + (o_ * nodes + ends[i]) * terms_.inner + first_;
       fold(kAccumulator, nullptr, ends.count);

@@ -11,7 +11,7 @@ constexpr int kThreads = 128;
 // Resident threads a multiprocessor, for __launch_bounds__, which limits their registers.
 constexpr int kDropoutThreads = 768;
 constexpr int kProductThreads = 512;
-constexpr int kReduceThreads = 512;
+constexpr int kReduceThreads = 896, kScalarReduceThreads = 512;
 
 // 16-byte vectors that a thread has in flight.
 constexpr int kDropoutVectors = 4;
@@ -19,7 +19,7 @@ constexpr int kTransposedVectors = 4;
 constexpr int kFillVectors = 4;
 constexpr int kPackVectors = 8;
 constexpr int kRowVectors = 2;
-constexpr int kReduceVectors = 8;
+constexpr int kReduceVectors = 4, kScalarReduceVectors = 8;
 constexpr int kTermVectors = 4;
 
 // Single elements that a thread has in flight.
@@ -76,6 +76,10 @@ constexpr int64_t kUnsortedElements = 1 << 24;
 // A reduction picks out its empty groups, in place of clearing all, if its rows are this wide.
 // Looking a group up takes as long as writing this many bytes.
 constexpr int64_t kSkippedRowBytes = 256, kSearchBytes = 256;
+
+// With this many members, their sources and weights no longer stay in L2 beside the rows. A pass of
+// its own then brings them into the members' sorted order.
+constexpr int64_t kUncachedMembers = 1 << 22;
 
 // With this many terms to a row, on average, atomics queue up for longer than a sort takes.
 constexpr int64_t kCrowdedRow = 4096;

@@ -25,8 +25,8 @@ void enqueue(Variant job) {
 class CudaGpu final : public Gpu {
   Tuning tuning() const override {
     using namespace cuda::tuning;
-    return {kHeavyGatherBytes, kHeavyBytesPerIndex, kEarlyListWidth, kUnsortedRowBytes,
-            kUnsortedElements, kCrowdedRow,         kUndroppedRank};
+    return {kHeavyGatherBytes, kHeavyBytesPerIndex, kEarlyListWidth,  kUnsortedRowBytes,
+            kUnsortedElements, kCrowdedRow,         kUncachedMembers, kUndroppedRank};
   }
 
   void run(job::AnyJob job) const override { enqueue(job); }

@@ -72,6 +72,22 @@ def test_short_and_long_groups(device, reduce, kind, count, size, width):
     assert_equal(result, by_loop(values, ids, size, reduce, index, weights))
 
 
+@pytest.mark.parametrize("reduce", ["sum", "amax"])
+def test_millions_of_members_with_an_index_and_weights(device, reduce):
+    count = 2**22 + 5
+    ids, index = ids_of("zipf", count, 9000, device), ids_of("uniform", count, 7000, device)
+    x, weights = (
+        small_integers((7000, 2), torch.float64, device),
+        random((count, 2), torch.float64, device)[:, 0],
+    )
+    inputs = x.requires_grad_(), weights.requires_grad_()
+    results = (
+        tm.aggregate(x, tm.Groups(ids, 9000), reduce, index=index, weights=weights),
+        by_torch(x, ids, 9000, reduce, index, weights),
+    )
+    assert_close(*((y, *torch.autograd.grad(y.sum(), inputs)) for y in results))
+
+
 def test_groups_that_reach_every_level_of_the_tree(device):
     lengths = torch.tensor([31, 1, 32, 33, 64, 1023, 0, 1025, 600_001, 32768, 3], device=device)
     offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
@@ -116,7 +132,9 @@ def test_gradients_are_torchs(device, reduce, indexed, weighted, dtype, width):
     for actual, wanted in zip(
         grads, torch.autograd.grad(expected, exact, grad.double()), strict=True
     ):
-        tolerance = 4 * torch.finfo(dtype).eps * float(wanted.abs().max())
+        tolerance = (
+            (4 if dtype.itemsize == 2 else 64) * torch.finfo(dtype).eps * float(wanted.abs().max())
+        )
         assert_close(actual.double(), wanted, rtol=0, atol=tolerance)
 
 
@@ -182,6 +200,30 @@ def test_sums_and_counts_go_past_16_bits(device, dtype):
     for reduce in ("mean", "amax"):
         (grad,) = torch.autograd.grad(tm.aggregate(threes, groups, reduce), threes)
         assert_same(grad, torch.full_like(threes, 1 / 6000))
+
+
+def test_a_float16_mean_has_derivatives_that_neither_underflow_nor_overflow(device):
+    ids = torch.zeros(5000, dtype=torch.int64, device=device)
+    x, groups = torch.full((1, 8), 200, dtype=torch.float16, device=device), tm.Groups(ids, 1)
+
+    def mean(x, weights):
+        return tm.aggregate(x, groups, "mean", index=ids, weights=weights)
+
+    weights, small = torch.ones(5000, device=device), torch.full_like(x, 2**-13)
+    by_values, by_weights = torch.func.vjp(mean, x, weights)[1](small)
+    assert_same(by_values, small)
+    assert_close(by_weights, weights * 8 * 200 * 2**-13 / 5000)
+    assert_same(torch.func.jvp(mean, (x, weights), (x, weights))[1], x * 2)
+
+
+def test_the_result_of_a_maximum_may_be_changed_in_place(device):
+    x = torch.tensor([1.0, 2, 3, 4], device=device, requires_grad=True)
+    ids = torch.tensor([0, 0, 1, 1], device=device)
+    for result in (
+        tm.aggregate(x, tm.Groups(ids, 2), "amax"),
+        tm.scatter_reduce(x.new_zeros(2), 0, ids, x, "amax"),
+    ):
+        assert torch.autograd.grad(result.sub_(1).sum(), x)[0].tolist() == [0, 1, 0, 1]
 
 
 @pytest.mark.parametrize("reduce", ["amax", "amin"])

@@ -50,6 +50,12 @@ def test_options(device, options):
     compare(torch.randint(6, (4, 3)), leaf(9, 5, device=device), **options)
 
 
+def test_two_maxima_over_one_renormalised_table(device):
+    weight, ids = leaf(3, 2, device=device), torch.tensor([[0, 2]], device=device)
+    first, second = (tm.embedding_bag(ids, weight, mode="max", max_norm=0.1) for _ in range(2))
+    assert torch.autograd.grad((first + second).sum(), weight)[0].sum(0).tolist() == [2, 2]
+
+
 def test_scale_grad_by_freq(device):
     weight, ids = leaf(4, 1, device=device), torch.tensor([[0, 0], [0, 2]], device=device)
     result = tm.embedding_bag(ids, weight, mode="sum", scale_grad_by_freq=True)

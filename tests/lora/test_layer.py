@@ -192,6 +192,12 @@ def test_scaling_overflows_nothing_in_float16(device):
         assert_same(tm.lora_linear(x, weight, None, a, b * 0, 16), F.linear(x, weight))
 
 
+def test_a_float32_term_need_fit_float16_only_with_the_base(device):
+    x, a = torch.ones(1, 1, dtype=HALF, device=device), torch.ones(1, 1, device=device)
+    assert tm.lora_linear(x, x * -60000, None, a, a * 70000).tolist() == [[10000]]
+    assert tm.lora_add(x.expand(2, 1) * -60000, x, a, a * 70000).tolist() == [[10000]] * 2
+
+
 def test_a_nan_stays_in_its_row(device):
     tensors = operands(device, BF16)
     tensors[0][5, 9] = math.nan

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -223,6 +224,49 @@ def test_a_checkpoint_runs_again_as_it_ran(device, reentrant, on_in_forward, on_
     assert ("dropout" in routed) == on_in_forward
 
 
+@pytest.mark.parametrize("on_in_forward", [False, True])
+@pytest.mark.parametrize("how", ["nested", "in a thread"])
+def test_so_does_one_that_is_nested_or_of_another_thread(device, on_in_forward, how):
+    x, again = (
+        torch.ones(512, device=device, requires_grad=True),
+        functools.partial(checkpoint, use_reentrant=True),
+    )
+    with (
+        enabled() if on_in_forward else contextlib.nullcontext(),
+        concurrent.futures.ThreadPoolExecutor(1) as pool,
+    ):
+        y = (
+            again(lambda x: again(F.dropout, x * 1), x)
+            if how == "nested"
+            else pool.submit(again, F.dropout, x).result()
+        )
+    with contextlib.nullcontext() if on_in_forward else enabled():
+        y.sum().backward()
+    assert_same(x.grad, y)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda h, m: h.masked_fill(m, 0), torch.masked_select, lambda h, m: h[m]]
+)
+def test_a_checkpoints_second_run_may_get_other_strides(device, function):
+    x, mask = (
+        torch.randn(512, 256, device=device, requires_grad=True),
+        torch.rand(256, 512, device=device) > 0.5,
+    )
+    with enabled():
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda t: t):
+            y = checkpoint(lambda h: function(h, mask).sin(), x.t(), use_reentrant=False)
+        y.sum().backward()
+    assert_close(x.grad, torch.autograd.grad(function(x.t(), mask).sin().sum(), x)[0])
+
+
+def test_a_sparse_gradient_stays_sparse(device):
+    x, _, index = inputs(device)
+    with enabled(), at_any_size():
+        table = x.requires_grad_().index_add(0, index[:6], x.detach())
+        assert torch.autograd.grad(F.embedding(index, table, sparse=True).sum(), x)[0].is_sparse
+
+
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("backward_inside", [False, True])
 @pytest.mark.parametrize("nested", [False, True])
@@ -287,7 +331,7 @@ def test_bad_input_gets_torchs_exception_and_odd_input_its_warning(device):
         lambda: x.masked_fill(mask.cpu(), 1),
         lambda: x.masked_fill(mask[:3], 1),
         lambda: x.half().masked_fill(mask, 1e9),
-        lambda: x[:1].clone().expand(6, 8).masked_fill_(mask, 1),
+        lambda: x[:1].clone().expand(6, 8).masked_fill_(mask[0], 1),
         lambda: x.clone().requires_grad_().masked_fill_(mask, 1),
         lambda: (y := x.clone()).masked_scatter_(mask, y[1:].expand(2, 5, 8)[:0].double()),
         lambda: (y := x.clone()).index_add_(0, index[:5], y[1:]),

@@ -10,17 +10,18 @@ from support import ROOT
 pytestmark = pytest.mark.slow
 
 PROGRAM = """
-import multiprocessing, sys
-import torch
+import atexit, multiprocessing, os, pickle, sys
+import torch, torchmask
 import neighbour
 
-def square(x):
-    return x * x
+def drop():
+    torch.nn.functional.dropout(torch.ones(4))
+    return torchmask.route_counts()["dropout"][0]
 
 if __name__ == "__main__":
-    torch.nn.functional.dropout(torch.ones(4))
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        print(sys.argv[1:], neighbour.NAME, pool.apply(square, (3,)))
+    atexit.register(lambda: print(pickle.loads(pickle.dumps(drop)) is drop))
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(sys.argv[1:], neighbour.NAME, os.path.isabs(__file__), drop(), pool.apply(drop))
     sys.exit(7)
 """
 
@@ -40,8 +41,16 @@ def test_runs_a_program_as_python_would(tmp_path, as_module):
     words = ["-h", "--", "-m", "two words; $HOME"]
     start = ["-m", "train"] if as_module else ["a folder/train.py"]
     process = run(*start, *words, cwd=folder if as_module else tmp_path)
-    assert (process.returncode, process.stdout) == (7, f"{words} found 9\n"), process.stderr
+    assert (process.returncode, process.stdout) == (7, f"{words} found True 1 1\nTrue\n"), (
+        process.stderr
+    )
     assert process.stderr.splitlines()[-1].split() == ["dropout", "1", "0"]
+
+
+def test_runs_a_folder(tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "__main__.py").write_text("import sys; print(__name__, sys.argv)")
+    assert run("app", "1", cwd=tmp_path).stdout == "__main__ ['app', '1']\n"
 
 
 def test_failures(tmp_path):
@@ -49,7 +58,7 @@ def test_failures(tmp_path):
     process = run("fails.py", cwd=tmp_path)
     assert process.returncode == 1
     assert process.stderr.endswith(
-        "KeyError: 'its own'\ntorchmask: no op with a route was called\n"
+        "KeyError: 'its own'\ntorchmask: this process called no op with a route\n"
     )
     process = run("missing.py", cwd=tmp_path)
     assert process.returncode == 2

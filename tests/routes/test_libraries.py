@@ -34,7 +34,9 @@ def compare(model, step, ops, switch=enabled):
     ],
     ids=["sage", "sage-max", "gcn", "gat", "gin"],
 )
-def test_torch_geometric(device, switch, sorted_edges, name, options, ops):
+def test_torch_geometric(device, switch, sorted_edges, name, options, ops, monkeypatch):
+    for wrapped in ("index_select", "select"):  # Its import replaces these, for other tests too.
+        monkeypatch.setattr(torch, wrapped, getattr(torch, wrapped))
     geometric = pytest.importorskip("torch_geometric")
     model = getattr(geometric.nn, name)(16, 32, 3, **options).to(device, torch.float64)
     x, edges = (

@@ -139,7 +139,7 @@ def test_members_times_width_past_31_bits():
 
 
 @pytest.mark.cuda
-@needs_gpu(70)
+@needs_gpu(40)
 def test_more_members_than_31_bits_count():
     ones = torch.ones(1, dtype=torch.int64, device="cuda")
     groups = tm.Groups.from_offsets(ones.new_tensor([0, 5, N - 1]), N)

@@ -2,9 +2,16 @@
 
 import argparse
 import atexit
+import builtins
+import multiprocessing
 import os
+import pkgutil
 import runpy
 import sys
+import types
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
 
 from torchmask._build.toolchain import BuildError
 from torchmask._integrations.routes import enable, route_counts
@@ -28,19 +35,46 @@ def run(words: list[str]) -> None:
         sys.exit(str(error))
 
     atexit.register(_report, os.getpid())  # That is after the program's threads have ended.
+    # A Process carries this dict to its child, however that is started.
+    multiprocessing.current_process()._config["torchmask"] = _EnablesWhenUnpickled()  # type: ignore[attr-defined]
     sys.argv = [options.program, *words[own:]]
-    if options.m:
-        runpy.run_module(options.program, run_name="__main__", alter_sys=True)
+    _run_as_main(options.program, options.m)
+
+
+class _EnablesWhenUnpickled:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _enable_in_child, ()
+
+
+def _enable_in_child() -> _EnablesWhenUnpickled:
+    enable()
+    return _EnablesWhenUnpickled()
+
+
+def _run_as_main(program: str, is_module: bool) -> None:
+    """runpy's public functions would put `__main__` back while the program's threads still run."""
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    path, run_module = os.path.abspath(program), runpy._run_module_as_main  # type: ignore[attr-defined]
+    if is_module:
+        run_module(program)
+    elif pkgutil.get_importer(path):  # A folder or an archive.
+        sys.path[0] = path
+        run_module("__main__", alter_argv=False)
     else:
         if not getattr(sys.flags, "safe_path", False):
-            sys.path[0] = os.path.dirname(os.path.realpath(options.program))
-        runpy.run_path(options.program, run_name="__main__")
+            sys.path[0] = os.path.dirname(os.path.realpath(path))
+        main.__file__, main.__loader__ = path, SourceFileLoader("__main__", path)
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
 
 
 def _report(process: int) -> None:
     if os.getpid() != process:  # A fork inherits its parent's exit handlers.
         return
     used = {name: counts for name, counts in route_counts().items() if any(counts)}
-    lines = [f"{'torchmask: calls of':28} {'routed':>12} {'left to torch':>14}"]
+    lines = [f"{'torchmask, in this process:':28} {'routed':>12} {'left to torch':>14}"]
     lines += [f"  {name:26} {routed:12,} {left:14,}" for name, (routed, left) in used.items()]
-    print("\n".join(lines) if used else "torchmask: no op with a route was called", file=sys.stderr)
+    print(
+        "\n".join(lines) if used else "torchmask: this process called no op with a route",
+        file=sys.stderr,
+    )

@@ -77,7 +77,9 @@ def embedding_bag(
 
     reduce: Reduce = "amax" if mode == "max" else mode
     weights = None if per_sample_weights is None else per_sample_weights.flatten()
-    if scale_grad_by_freq or sparse:  # These are kinds of embedding's gradient.
+    # The first two are kinds of embedding's gradient. A maximum saves the rows that it read, and so
+    # needs a copy of those that the next call will renormalise.
+    if scale_grad_by_freq or sparse or (mode == "max" and max_norm is not None):
         vectors = embedding(rows, weight, None, None, 2, scale_grad_by_freq, sparse, mode="fill")
         return aggregate(vectors, bags, reduce, weights=weights)
     return call(

@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ def _register() -> None:
 
     load_ops()
     ops = torch.ops.torchmask
-    formulas = {
+    formulas: dict[Any, Callable[..., int]] = {
         ops._dropout_product: _dropout_product,
         ops._lora: _lora,
         ops._lora_backward: _lora_backward,

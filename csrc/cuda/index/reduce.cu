@@ -55,7 +55,8 @@ class Reducer {
   static constexpr int kCount = Own::kCount;
   // Members in flight. Each piece of each of their rows takes at least a register.
   static constexpr int kBatch =
-      greater<int>(2, tuning::kReduceVectors * 16 / sizeof(Elements) / (kGated ? 3 : 1));
+      (N > 1 && !kGated ? tuning::kReduceVectors : tuning::kScalarReduceVectors) * 16 /
+      sizeof(Elements) / (kGated ? 2 : 1);
 
  public:
   __device__ Reducer(const Job& job, int64_t o, int64_t thread, int64_t threads, int64_t first)
@@ -212,8 +213,14 @@ __device__ Segment groups_from(const Segments& segments, int64_t block) {
           last == kNoRow ? end : segments.end_of_run(end - 1, last)};
 }
 
+// Gates, and rows that are not made of vectors, need more registers.
+constexpr int resident_blocks(int n, Kind kind) {
+  return (n > 1 && kind != Kind::kGated ? tuning::kReduceThreads : tuning::kScalarReduceThreads) /
+         kThreads;
+}
+
 template <class Type, int N, Kind kKind, class Id>
-__global__ __launch_bounds__(kThreads, tuning::kReduceThreads / kThreads) void reduce_kernel(
+__global__ __launch_bounds__(kThreads, resident_blocks(N, kKind)) void reduce_kernel(
     const __grid_constant__ Job job, const Divider threads, const Divider teams) {
   const auto [team, thread] = threads.divide(grid_thread());
   const auto [o, block] = teams.divide(team);
@@ -221,18 +228,20 @@ __global__ __launch_bounds__(kThreads, tuning::kReduceThreads / kThreads) void r
   Segments segments = job.segments;
   segments.keys.wide = sizeof(Id) == 8;  // It is so already, but now the compiler knows.
   __builtin_assume(segments.keys.data != nullptr);
-  Segment segment = segments.node_span ? segments.node(block) : groups_from(segments, block);
+
+  const bool is_node = segments.node_span;
+  Segment segment = is_node ? segments.node(block) : groups_from(segments, block);
   if (segment.row == kNoRow) return;
 
   const int64_t length = segment.length();
   Reducer<Type, N, kKind, Id> reducer(job, o, thread, threads.value(), segment.begin);
-  reducer.take_members(segment.climb(job.levels > 0));
+  reducer.take_members(segment.climb(job.levels > 0, is_node));
   const auto* level = static_cast<const typename Type::F*>(job.tree);
   int64_t nodes = segments.members;
 #pragma unroll 1
   for (int height = 1; segment.length() > 0; ++height) {
     nodes = static_cast<uint64_t>(nodes) / kFanOut;
-    reducer.take_nodes(segment.climb(height < job.levels), level, nodes);
+    reducer.take_nodes(segment.climb(height < job.levels, is_node), level, nodes);
     level += job.terms.outer * nodes * job.terms.inner;
   }
   reducer.finish(block, length);

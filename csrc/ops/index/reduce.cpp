@@ -84,8 +84,10 @@ Tensor reduce_kernel(Maybe values, Maybe weights, Maybe base, SymInt size, int64
   Terms terms(dtype, model.size(0), model.size(2), or_undefined(values),
               as_wide_as(sources.ids, groups.ids), or_undefined(weights), links.gate);
   if (groups.ids.defined()) {
-    const Grouping grouping(backend, as_wide_as(groups.ids, sources.ids),
-                            as_wide_as(groups.sort, sources.ids), output.size(1));
+    Grouping grouping(backend, as_wide_as(groups.ids, sources.ids),
+                      as_wide_as(groups.sort, sources.ids), output.size(1));
+    if (backend.gpu() && groups.ids.numel() >= backend.gpu()->tuning().uncached_members)
+      terms.follow(backend, grouping);
     terms.reduce(backend, grouping, Reduction(reduction), or_undefined(base), includes_base,
                  output);
   } else {
@@ -130,14 +132,18 @@ Tensor count_members(const Side& groups, const SymInt& size) {
 // divided by the divisor.
 struct Linearised {
   Linearised(const Links& given, const Tensor& values, const Tensor& weights, const Tensor& base,
-             const Tensor& result, const SymInt& size, Reduction reduction, bool has_base,
-             bool includes_base)
+             const Tensor& result, const SymInt& size, Reduction reduction, ScalarType dtype,
+             bool has_base, bool includes_base)
       : links(given) {
     const bool needs_counts = reduction == Reduction::kMean || (has_base && !includes_base);
     const Tensor counts = needs_counts ? count_members(links.groups, size) : Tensor();
     if (has_base && !includes_base) base_mask = counts.eq(0);
     if (reduction == Reduction::kMean)
       divisor = has_base && includes_base ? counts.add(1) : counts.clamp_min(1);
+    if (reduction == Reduction::kMean && size_of(number_of(reduced_as(dtype))) == 2) {
+      shares = gather(divisor.to(at::kFloat).reciprocal().flatten(), links.groups.ids, {}, 0, 1, {},
+                      kResolved, 0, false, "take");
+    }
     if (is_sum(reduction)) return;
 
     links.gate = {result.detach(), values.detach(), weights.defined() ? weights.detach() : weights};
@@ -156,8 +162,17 @@ struct Linearised {
     return tensor.div(divisor.to(accumulator_of(tensor.scalar_type()))).to(tensor.scalar_type());
   }
 
+  // Exactly one of these two divides the members' terms.
+  Tensor by_group(const Tensor& sums) const { return shares.defined() ? sums : divided(sums); }
+  Tensor by_member(const Tensor& weights) const {
+    return !shares.defined() ? weights : weights.defined() ? weights.mul(shares) : shares;
+  }
+
   Links links;
   Tensor base_mask, divisor;  // Undefined for everywhere, and for 1.
+  // One over each member's divisor, for a mean in 16 bits, where a sum or a quotient of rows would
+  // overflow or underflow on its way.
+  Tensor shares;
 };
 
 Tensor primal_of(const Tensor& tensor) { return tensor.defined() ? tensor._fw_primal(0) : tensor; }
@@ -180,23 +195,27 @@ Tensor reduce_autograd(Maybe given_values, Maybe given_weights, Maybe given_base
                                   kind, includes_base);
       },
       [&](const Tensors& t) {
-        const Linearised near(links, values, weights, base, result, size, reduction, has_base,
-                              includes_base);
-        Tensor sum = reduce(t[0], primal_of(weights), near.links, size);
-        if (has_tangent(weights)) sum = sum.add(reduce(primal_of(values), t[1], near.links, size));
-        return near.divided(has_base ? sum.add(near.at_base(t[2])) : sum);
+        const Linearised near(links, values, weights, base, result, size, reduction,
+                              result.scalar_type(), has_base, includes_base);
+        Tensor sum = reduce(t[0], near.by_member(primal_of(weights)), near.links, size);
+        if (has_tangent(weights))
+          sum = sum.add(reduce(primal_of(values), near.by_member(t[1]), near.links, size));
+        sum = near.by_group(sum);
+        return has_base ? sum.add(near.divided(near.at_base(t[2]))) : sum;
       },
       [=, sources = values.defined() ? values.sym_size(1) : SymInt(0),
        result_is_by_group = links.gate.result_is_by_group](const Gradient& g) -> Tensors {
         const Tensor* own = g.saved.data() + kLinkTensors;
         const Tensor &values = own[0], &weights = own[1], &base = own[2];
         const Linearised near(links_in(g.saved, result_is_by_group), values, weights, base,
-                              is_extreme ? own[3] : Tensor(), size, reduction, has_base,
-                              includes_base);
-        const Tensor share = near.divided(g.of_result());
-        return {g.wanted[0] ? reduce(share, weights, near.links.reversed(), sources) : Tensor(),
-                g.wanted[1] ? call_over(dot_op, near.links, share, values) : Tensor(),
-                g.wanted[2] ? near.at_base(share) : Tensor()};
+                              is_extreme ? own[3] : Tensor(), size, reduction,
+                              g.as_given[0].scalar_type(), has_base, includes_base);
+        const Tensor grad = g.of_result(), share = near.by_group(grad);
+        return {
+            g.wanted[0] ? reduce(share, near.by_member(weights), near.links.reversed(), sources)
+                        : Tensor(),
+            g.wanted[1] ? near.by_member(call_over(dot_op, near.links, share, values)) : Tensor(),
+            g.wanted[2] ? near.at_base(near.divided(grad)) : Tensor()};
       });
 }
 
@@ -230,8 +249,12 @@ Tensor reduce(const Tensor& values, const Tensor& weights, const Links& links, c
     return gather(values, links.sources.ids, if_defined(links.sources.sort), 1, 1, {}, kResolved, 0,
                   false, "take");
   }
-  return call_over(reduce_op, links, OptionalTensor(values), if_defined(weights), if_defined(base),
-                   size, static_cast<int64_t>(reduction), includes_base);
+  const Tensor result =
+      call_over(reduce_op, links, OptionalTensor(values), if_defined(weights), if_defined(base),
+                size, static_cast<int64_t>(reduction), includes_base);
+  // The derivative of a maximum keeps the result, which the caller is free to change.
+  return !is_sum(reduction) && (requires_grad(result) || is_transforming()) ? result.clone()
+                                                                            : result;
 }
 
 void reduce_in_place(const Tensor& target, const Tensor& values, const Tensor& weights,

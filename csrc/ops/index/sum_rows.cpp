@@ -112,10 +112,9 @@ Tensor with_sum_derivatives(const Tensor& input, const Tensor& index, const Opti
                         deterministic, false, "index_add");
       },
       [=](const Gradient& g) -> Tensors {
-        const Tensor grad = g.of_result();
-        return {g.wanted[0] ? grad : Tensor(),
-                g.wanted[1] ? gather(grad, g.saved[0], if_defined(g.saved[1]), dim, dims, along,
-                                     mode, 0, false, "take")
+        return {g.wanted[0] ? g.as_given[0] : Tensor(),
+                g.wanted[1] ? gather(g.of_result(), g.saved[0], if_defined(g.saved[1]), dim, dims,
+                                     along, mode, 0, false, "take")
                             : Tensor()};
       });
 }

@@ -73,6 +73,30 @@ Integers Terms::hold_integers(const Tensor& list) {
   return list.defined() ? integers_of(held_.emplace_back(list.contiguous())) : Integers{};
 }
 
+void Terms::follow(const Backend& backend, Grouping& grouping) {
+  Integers& order = grouping.segments.order;
+  const int64_t members = grouping.segments.members;
+  if (!order.data || !job_.sources.data) return;
+  const Indices indices{order.data,       order.wide ? IndexType::kInt64 : IndexType::kInt32,
+                        members,          IndexMode::kFill,
+                        Divider(members), nullptr};
+  const auto reordered = [&](const void* list, int element_size, int64_t stride) {
+    const auto bytes = held_[0].options().dtype(at::kByte);
+    void* output = held_.emplace_back(allocate(SymInt(members * element_size), bytes)).data_ptr();
+    const job::Gather job{
+        element_size, 1,     1, indices, {const_cast<void*>(list), layout_of(members, stride)},
+        {},           output};
+    backend.run(&job);
+    return output;
+  };
+  job_.sources.data = reordered(job_.sources.data, job_.sources.wide ? 8 : 4, 1);
+  for (job::Weights* weights : {&job_.weights, &job_.gate.weights}) {
+    if (weights->data)
+      *weights = {reordered(weights->data, accumulator_size(job_.type), weights->stride), 1};
+  }
+  order = {};
+}
+
 void Terms::reduce(const Backend& backend, const Grouping& grouping, Reduction reduction,
                    const Tensor& base, bool includes_base, const Tensor& output) const {
   if (output.scalar_type() != given_ || given_ == dtype_) {

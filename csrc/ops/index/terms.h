@@ -24,6 +24,10 @@ class Terms {
   Terms(ScalarType dtype, int64_t outer, int64_t inner, const Tensor& values,
         const Tensor& sources = {}, const Tensor& weights = {}, const Gate& gate = {});
 
+  // Brings what each member has into the order of the grouping, which then needs none. Where rows
+  // stream through the cache, that is faster than looking each up beside its row.
+  void follow(const Backend& backend, Grouping& grouping);
+
   // In each of these, `output` is contiguous and not empty.
 
   // `base` is optional, and may be the output. An output of another dtype gets accumulators.

@@ -125,8 +125,10 @@ Tensor lora_add(const Tensor& base, const Tensor& input, const Tensor& a, const 
   const OptionalTensor seed = seed_if_dropping(input, p, given_seed, generator);
   const bool term_is_broadcast =
       !std::equal(shape.begin(), shape.end(), result.begin(), result.end(), surely_equal);
-  if (term_is_broadcast)
-    return base.add(adapter.apply({}, {}, seed, p, scaling, base.scalar_type()));
+  if (term_is_broadcast) {
+    const ScalarType wide = c10::promoteTypes(base.scalar_type(), at::kFloat);
+    return base.to(wide).add(adapter.apply({}, {}, seed, p, scaling, wide)).to(base.scalar_type());
+  }
   return adapter.apply({}, base, seed, p, scaling, base.scalar_type());
 }
 

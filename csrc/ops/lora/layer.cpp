@@ -41,10 +41,16 @@ std::tuple<Tensor, Tensor> lora_kernel(const Tensor& input, const OptionalTensor
   up.w = b.t();
   up.x_out = as_matrix(output);
   if (addend) up.addend = as_matrix(expand_to(addend->to(dtype), output.sym_sizes()));
+  // A term that is computed in float32 may fit float16 only once the base has been added to it.
+  const bool base_is_first = weight && dtype == at::kHalf && compute != at::kHalf;
+  if (base_is_first) {
+    const Tensor transposed = weight->to(dtype).t();
+    up.addend = addend ? up.addend.addmm(base_x, transposed) : base_x.mm(transposed);
+  }
   up.scaling = scaling;
   up.run(compute);
 
-  if (weight) up.x_out.addmm_(base_x, weight->to(dtype).t());
+  if (weight && !base_is_first) up.x_out.addmm_(base_x, weight->to(dtype).t());
   return {output, hidden};
 }
 

@@ -44,8 +44,7 @@ inline bool aligned_pays(const Thresholds& thresholds, const Tensor& self, int64
 
 // The kernels reduce other dtypes only through a copy.
 inline bool can_reduce(const Tensor& source) {
-  return reduced_as(source.scalar_type()) == source.scalar_type() &&
-         (ignores_thresholds() || is_row_major(source));
+  return reduced_as(source.scalar_type()) == source.scalar_type() && suits_kernels(source);
 }
 
 // A gather that needs a gradient is judged by that, which is a sum. If it is left to torch here, it

@@ -11,8 +11,7 @@ inline bool is_mask_for(const Tensor& mask, const Tensor& self) {
 }
 
 inline bool mask_pays(const Thresholds& thresholds, const Tensor& self, const Tensor& mask) {
-  return is_mask_for(mask, self) && pays(thresholds, self, self.numel()) &&
-         (ignores_thresholds() || is_row_major(mask));
+  return is_mask_for(mask, self) && pays(thresholds, self, self.numel()) && suits_kernels(mask);
 }
 
 // Whether a kernel can write straight to `self`. torch refuses what overlaps, or warns of it.

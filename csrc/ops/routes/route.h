@@ -47,14 +47,6 @@ inline bool is_being_traced() {
                                     Modes::get_mode(Mode::FUNCTIONAL));
 }
 
-// A mode should see torch's own ops, which are then routed below it. But the two runs of a
-// checkpoint must save the same tensors, and only one of them may have that mode.
-inline bool may_replace_derivative() {
-  if (is_transforming()) return false;
-  return has_saved_tensor_hooks() ? is_on_for_every_run() && !is_being_traced()
-                                  : is_on() && !c10::impl::TorchDispatchModeTLS::any_modes_set();
-}
-
 // The target of an in-place adapter. Below autograd, torch counts the change of version itself.
 inline Tensor writable(const Tensor& self) {
   return c10::GradMode::is_enabled() ? self : self.variable_data();
@@ -63,9 +55,21 @@ inline Tensor writable(const Tensor& self) {
 enum Level {
   // Just above the back ends. torch's derivative stays, and its own calls are routed in turn.
   kBelowAutograd,
-  // Also above autograd, where torchmask's derivative equals torch's, and saves time or memory.
+  // Also above autograd, where torchmask's derivative equals torch's and is faster.
   kWithDerivative,
+  // Also under saved-tensor hooks, since it saves less. Such an adapter must not go by strides
+  // there: a checkpoint's second run may get others, and must save the same tensors.
+  kSavingLess,
 };
+
+// A mode should see torch's own ops, which are then routed below it. But only one of a checkpoint's
+// two runs may have that mode.
+inline bool may_replace_derivative(Level level) {
+  if (is_transforming()) return false;
+  if (!has_saved_tensor_hooks())
+    return is_on() && !c10::impl::TorchDispatchModeTLS::any_modes_set();
+  return level == kSavingLess && is_on_for_every_run() && !is_being_traced();
+}
 
 template <class Op, auto Adapter, class Signature = typename Op::schema>
 class Route;
@@ -75,6 +79,7 @@ class Route<Op, Adapter, Result(Args...)> {
  public:
   static void add(torch::Library& aten, Level level, const char* counted_as = nullptr) {
     name_counts(counted_as);
+    level_ = level;
     aten.impl(full_name().c_str(), torch::dispatch(Key::BackendSelect, TORCH_FN(below_autograd)));
     if (level == kBelowAutograd) return;
     for (const Key key : {Key::AutogradCPU, Key::AutogradCUDA}) {
@@ -139,7 +144,7 @@ class Route<Op, Adapter, Result(Args...)> {
 
   static Result above_autograd(c10::DispatchKeySet keys, Args... args) {
     if ((any_tensor([](const Tensor& tensor) { return requires_grad(tensor); }, args) || ...) &&
-        are_plain(args...) && may_replace_derivative()) {
+        are_plain(args...) && may_replace_derivative(level_)) {
       if (Outcome outcome = attempt(args...)) return deliver(outcome, args...);
     }
     // torch registers one autograd kernel for all devices, so another device's key still finds it.
@@ -154,6 +159,7 @@ class Route<Op, Adapter, Result(Args...)> {
   }
 
   inline static Counts* counts_;
+  inline static Level level_;
 };
 
 }  // namespace torchmask::routes

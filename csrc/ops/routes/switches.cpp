@@ -9,7 +9,7 @@
 namespace torchmask::routes {
 namespace {
 
-std::atomic<bool> enabled{false}, thresholds_ignored{false};
+std::atomic<bool> enabled{false}, enabled_in_forward{false}, thresholds_ignored{false};
 thread_local int open_overrides = 0;
 
 // Set when override() has drawn a mask under no_grad, as the first pass of a cached loss does.
@@ -29,10 +29,12 @@ std::map<std::string, Counts>& all_counts() {
   return counts;
 }
 
-// In backward, a checkpoint must run as it did when its graph was built.
+// In backward, a checkpoint must run as it did when its graph was built. The switches tell how that
+// was for a node that their own thread made before them. Any other node, of another thread or of a
+// nested checkpoint, goes by the latest forward pass.
 bool was_enabled_for(const torch::autograd::Node& node) {
   const std::lock_guard<std::mutex> lock(mutex);
-  bool answer = enabled;
+  bool answer = enabled_in_forward;
   for (auto it = switches.rbegin(); it != switches.rend(); ++it) {
     if (it->thread != node.thread_id()) continue;
     if (it->next_node <= node.sequence_nr()) break;
@@ -73,7 +75,7 @@ bool is_on() { return enabled.load(std::memory_order_relaxed) || open_overrides 
 
 bool is_on_for_every_run() {
   const auto node = torch::autograd::get_current_node();
-  return node ? was_enabled_for(*node) : enabled.load();
+  return node ? was_enabled_for(*node) : (enabled_in_forward = enabled.load());
 }
 
 bool is_on_for_dropout() {

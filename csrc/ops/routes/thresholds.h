@@ -38,6 +38,11 @@ inline bool is_row_major(const Tensor& tensor) {
   return true;
 }
 
+// Under hooks, strides must decide nothing: see kSavingLess.
+inline bool suits_kernels(const Tensor& tensor) {
+  return ignores_thresholds() || is_row_major(tensor) || has_saved_tensor_hooks();
+}
+
 // For a call that moves `elements` of `data`, in rows of `row` elements.
 inline bool pays(const Thresholds& thresholds, const Tensor& data, int64_t elements,
                  int64_t row = 1) {
@@ -45,7 +50,7 @@ inline bool pays(const Thresholds& thresholds, const Tensor& data, int64_t eleme
   if (data.numel() == 0 || elements == 0) return false;  // torch's rules for these vary by op.
   return ignores_thresholds() ||
          (elements >= least.elements && row * data.element_size() >= least.row_bytes &&
-          is_row_major(data));
+          suits_kernels(data));
 }
 
 }  // namespace torchmask::routes

@@ -26,6 +26,12 @@ class Backward final : public autograd::TraceableFunction {
     for (auto& variable : saved_) variable.reset_data();
   }
 
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "compiled autograd cannot take ", name(),
+                                ", the node of a torchmask op or of one that torchmask.enable() "
+                                "routed; compile the forward pass too");
+  }
+
  private:
   Tensors apply(Tensors&& grads) override {
     const std::lock_guard<std::mutex> lock(mutex_);

@@ -16,7 +16,7 @@ class Gpu {
   struct Tuning {
     uint64_t heavy_gather_bytes, heavy_bytes_per_index;
     int64_t early_list_width;
-    int64_t unsorted_row_bytes, unsorted_elements, crowded_row;
+    int64_t unsorted_row_bytes, unsorted_elements, crowded_row, uncached_members;
     int64_t undropped_rank;
   };
 
