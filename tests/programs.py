@@ -51,7 +51,7 @@ def _writes_in_place(x, mask, index):
 
 
 def _message_passing(x, mask, index):
-    targets, sources = (tm.Groups(ids, x.shape[0], check=False) for ids in (index, index.flip(0)))
+    targets, sources = (tm.Groups(ids, x.shape[0], check=False) for ids in (index, index // 2))
     weights = tm.take(x[:, 0], sources) + targets.order + targets.counts.sum()
     return tm.aggregate(x, targets, "mean", index=sources, weights=weights)
 

@@ -356,6 +356,7 @@ def test_a_compiled_model(device, name):
     graphs = []
     torch.compiler.reset()
     model.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    stock.compile(backend="eager")  # When traced, transformers calls attention in another way.
     for density in (0.4, 0.7, 0):
         assert_served(model, stock, **labelled_batch(device, density))
     assert max(len(graph.graph.nodes) for graph in graphs) > 50  # The body is still compiled.

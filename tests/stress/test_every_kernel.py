@@ -105,7 +105,8 @@ def products(device):
             weight = (weight / features).to(device)
             yield from value_and_gradient(lambda x, w: tm.dropout_linear(x, w, seed=1), x, weight)
             yield value_and_gradient(lambda w, x: tm.dropout_linear(x, w, seed=1), weight, x)[1]
-            inputs = x.requires_grad_(), weight.float().requires_grad_()
+            # A higher rank would call cuBLAS, not all of whose stores initcheck can see.
+            inputs = x.requires_grad_(), weight[:32].float().requires_grad_()
             with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16):
                 y = tm.lora_add(x[0], *inputs, inputs[1].T * features, 2, 0.5, seed=1)
             yield from (y.detach(), *torch.autograd.grad(y, inputs, x))

@@ -116,8 +116,8 @@ def count_for_size(mask: Mask, size: int | None) -> int | None:
 
 
 def _may_wait_for(mask: PackedMask) -> bool:
-    on_gpu = not torch.compiler.is_compiling() and mask._buffer.is_cuda
-    return on_gpu and not _is_captured(mask._buffer)
+    is_real = not torch.compiler.is_compiling() and type(mask._buffer) is Tensor
+    return is_real and mask._buffer.is_cuda and not _is_captured(mask._buffer)
 
 
 def count_for_put(input: Tensor, mask: Mask, values: object, dim: int, check: bool) -> int | None:
@@ -137,6 +137,8 @@ def count_for_check(input: Tensor, mask: Mask, source: Tensor, check: bool) -> i
         return None
     if not (isinstance(input, Tensor) and isinstance(source, Tensor)):
         return None  # The operator names the argument.
+    if type(source.numel()) is not int:  # A fake tensor's may depend on data.
+        return None
     sizes = itertools.zip_longest(input.shape[::-1], mask.shape[::-1], fillvalue=1)
     long_enough_for_any_count = source.numel() >= math.prod(map(max, sizes))
     return None if long_enough_for_any_count else mask._host_count()
