@@ -1,6 +1,7 @@
 """Programs that know nothing of torchmask, stock and under `enable()`."""
 
 import contextlib
+import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -25,14 +26,17 @@ def enabled() -> Iterator[None]:
 def _compare(
     step: Call, device: str, most: float | None, switch: Callable[[], Any], rounds: int
 ) -> Row:
-    def switched() -> None:
-        with switch():
-            step()
+    """The switch is set outside the clock, as a program sets it once."""
+    switches = {"stock": contextlib.nullcontext, "ours": switch}
 
-    calls = {"stock": step, "ours": switched}
-    times = measure.median_times(calls, device, back_to_back=True, rounds=rounds)
-    row: Row = {f"{name}_ms": round(time / 1e3, 2) for name, time in times.items()}
-    row |= {f"{name}_peak_bytes": measure.peak_and_kept(c, device)[0] for name, c in calls.items()}
+    def under(name: str, gauge: Callable[[Call, str], Any]) -> Any:
+        with switches[name]():
+            return gauge(step, device)
+
+    row: Row = {f"{name}_peak_bytes": under(name, measure.peak_and_kept)[0] for name in switches}
+    samples = [{name: under(name, measure.wall_clock) for name in switches} for _ in range(rounds)]
+    times = {name: statistics.median(sample[name] for sample in samples) for name in switches}
+    row |= {f"{name}_ms": round(time / 1e3, 2) for name, time in times.items()}
     met = None if most is None else times["ours"] <= most * times["stock"]
     return row | {"target": most and f"<= {most:g}x stock", "met": met}
 
