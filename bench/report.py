@@ -16,7 +16,7 @@ from bench.case import Row
 _CHARTED = [
     "dropout bf16 fwd+bwd",
     "dropout_add bf16 fwd+bwd",
-    "dropout_linear fp32 weight fwd+bwd",
+    "dropout_linear bf16 weight fwd+bwd",
     "masked_select bf16 50%",
     "masked_scatter bf16 50%",
     "masked_scatter rows fwd+bwd",

@@ -131,6 +131,10 @@ def test_dtensor(device, tmp_path):
     run_on_ranks(4, tmp_path, device, *checks)
 
 
+def test_dtensor_on_one_rank_whose_shard_is_the_whole(tmp_path):
+    run_on_ranks(1, tmp_path, "cpu", other_ops_are_right)
+
+
 def data_parallel_training(device):
     nn, size = torch.nn, dist.get_world_size()
     model = nn.Sequential(nn.Linear(8, 32), tm.nn.Dropout(0.2), nn.ReLU(), nn.Linear(32, 1)).to(

@@ -31,7 +31,8 @@ def call(name: str, *args: Any) -> Tensor:
         target: Tensor = args[0]
         if not isinstance(target, DTensor):
             raise RuntimeError(f"{name}: input must be a DTensor when another argument is one")
-        return target.copy_(call(name[:-1], *args))
+        # A copy, since the op may save its input, and a replica shares the target's memory.
+        return target.copy_(call(name[:-1], target.clone(), *args[1:]))
     if name in _ON_SHARDS:
         return _ON_SHARDS[name](*args)
     return _on_replicas(name, args)

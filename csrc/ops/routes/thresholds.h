@@ -20,8 +20,8 @@ constexpr Thresholds kCountingMask{{1 << 13, 0}, {0, 0}};
 constexpr Thresholds kFill{{1 << 16, 0}, {1 << 26, 0}};
 constexpr Thresholds kGather{{1 << 20, 0}, {1 << 20, 0}};
 constexpr Thresholds kAlignedGather{{1 << 20, 0}, {1 << 22, 16}};
-constexpr Thresholds kSum{{1 << 20, 16}, {1 << 26, 128}};
-constexpr Thresholds kReduce{{1 << 20, 64}, {1 << 26, 128}};
+constexpr Thresholds kSum{{1 << 22, 16}, {1 << 26, 128}};
+constexpr Thresholds kReduce{{1 << 22, 64}, {1 << 26, 128}};
 constexpr Thresholds kCopy{{1 << 22, 1024}, {1 << 28, 1024}};
 // torch sorts for these too.
 constexpr Thresholds kSortedSum{{1 << 20, 0}, {1 << 20, 0}};
