@@ -27,7 +27,7 @@ def _compare(
     step: Call, device: str, most: float | None, switch: Callable[[], Any], rounds: int
 ) -> Row:
     """The switch is set outside the clock, as a program sets it once."""
-    switches = {"stock": contextlib.nullcontext, "ours": switch}
+    switches: dict[str, Callable[[], Any]] = {"stock": contextlib.nullcontext, "ours": switch}
 
     def under(name: str, gauge: Callable[[Call, str], Any]) -> Any:
         with switches[name]():
