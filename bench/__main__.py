@@ -11,7 +11,19 @@ from typing import Any
 
 import torch
 
-from bench import case, cases, lora, measure, memory, models, programs, routes, startup, writing
+from bench import (
+    case,
+    cases,
+    cliffs,
+    lora,
+    measure,
+    memory,
+    models,
+    programs,
+    routes,
+    startup,
+    writing,
+)
 from bench.case import Row
 
 _TIMED = {
@@ -24,13 +36,16 @@ _OTHER: dict[str, Any] = {
     "lora": lora,
     "programs": programs,
     "routes": routes,
+    "cliffs": cliffs,
     "startup": startup,
 }
 _DEFAULT = ["large", "small", "memory"]
 
 
 def _runs(suite: str, options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], Row]]]:
-    if suite in _OTHER:
+    if suite == "cliffs":
+        yield from cliffs.runs(options.device, options.seed)
+    elif suite in _OTHER:
         yield from _OTHER[suite].runs(options.device)
     else:
         for one in _TIMED[suite](options.device):
@@ -63,7 +78,8 @@ def _parse() -> argparse.Namespace:
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
     parser.add_argument("--skip-peer", action="append", default=[], help="such as compile or cub")
-    parser.add_argument("--out", type=Path, help="a folder for DEVICE.json; other cases in it stay")
+    parser.add_argument("--seed", type=int, default=0, help="of the cliffs sweep")
+    parser.add_argument("--out", type=Path, help="a folder for the results, one file a suite")
     options = parser.parse_args()
     options.suites = suites if options.suites == ["all"] else options.suites or _DEFAULT
     if unknown := set(options.suites) - set(suites):
@@ -71,12 +87,12 @@ def _parse() -> argparse.Namespace:
     return options
 
 
-def _store(path: Path, suite: str, result: dict[str, Any]) -> None:
+def _store(path: Path, machine: dict[str, Any], rows: list[Row], keeps_others: bool) -> None:
+    """Writes one row a line."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    stored = json.loads(path.read_text()) if path.exists() else {}
-    rows = {row["name"]: row for row in stored.get(suite, {}).get("rows", []) + result["rows"]}
-    stored[suite] = result | {"rows": list(rows.values())}
-    path.write_text(json.dumps(stored, indent=1) + "\n")
+    others = json.loads(path.read_text())["rows"] if keeps_others and path.exists() else []
+    lines = ",\n".join(map(json.dumps, {row["name"]: row for row in others + rows}.values()))
+    path.write_text(f'{{"machine": {json.dumps(machine)}, "rows": [\n{lines}\n]}}\n')
 
 
 def main() -> None:
@@ -96,9 +112,9 @@ def main() -> None:
                 print(f"{name:42} {describe(row)}  {row['target'] or ''} {verdict}", flush=True)
         verdicts += [row["met"] for row in rows if row["met"] is not None]
         if options.out and rows:
-            _store(
-                options.out / f"{options.device}.json", suite, {"machine": machine, "rows": rows}
-            )
+            path = options.out / options.device / f"{suite}.json"
+            conditions = machine | ({"seed": options.seed} if suite == "cliffs" else {})
+            _store(path, conditions, rows, keeps_others=bool(options.only))
     print(f"\n{sum(verdicts)} of {len(verdicts)} targets met")
 
 

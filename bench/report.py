@@ -149,17 +149,18 @@ def _hardware(machine: dict[str, Any]) -> str:
 
 
 def write(results: Path, docs: Path) -> None:
-    stored = {path.stem: json.loads(path.read_text()) for path in results.glob("*.json")}
+    def load(device: str, suite: str) -> Any:
+        return json.loads((results / device / f"{suite}.json").read_text())
 
     def fill(marker: re.Match[str]) -> str:
-        suite = stored[marker["device"]][marker["suite"]]
+        suite = load(marker["device"], marker["suite"])
         table = _TABLES[marker["suite"]](suite["rows"])
         return f"{marker[1]}\n{_hardware(suite['machine'])}:\n\n{table}\n<!-- end -->"
 
     page = docs / "performance.md"
     markers = r"(?s)(<!-- (?P<device>\w+) (?P<suite>\w+) -->).*?<!-- end -->"
     page.write_text(re.sub(markers, fill, page.read_text()))
-    large = stored["cuda"]["large"]
+    large = load("cuda", "large")
     rows = {row["name"]: row for row in large["rows"]}
     title = f"Time as a multiple of the memory floor, on an {large['machine']['device']}"
     (docs / "chart.svg").write_text(chart.draw(title, [rows[name] for name in _CHARTED]))

@@ -101,7 +101,7 @@ def workload_of(calls: dict[str, Call], floor_bytes: int, tolerance: float = 0) 
     return Workload(ours, calls, floor_bytes, expected, tolerance)
 
 
-def _plain_dropout(x: Tensor, p: float, shared_dims: Shape = ()) -> Tensor:
+def plain_dropout(x: Tensor, p: float, shared_dims: Shape = ()) -> Tensor:
     """In float32, with the mask that the next torchmask call would draw."""
     seed = torch.randint(-(2**63), 2**63 - 1, (), device=x.device)
     return x.float() * (tm.dropout_mask(x.shape, p, seed=seed, shared_dims=shared_dims) / (1 - p))
@@ -126,7 +126,7 @@ def dropout(
     forwards: dict[str, Callable[..., Tensor]] = {
         "ours": lambda x: ours(x, 0.1),
         "stock": lambda x: stock(x, 0.1),
-        "expected": lambda x: _plain_dropout(x, 0.1, (2, 3) if channels else ()).to(dtype),
+        "expected": lambda x: plain_dropout(x, 0.1, (2, 3) if channels else ()).to(dtype),
     }
     if backward:
         forwards |= compiled_peer(forwards["stock"], device)
@@ -142,7 +142,7 @@ def dropout_in_place(device: str, shape: Shape, dtype: torch.dtype) -> Workload:
         lambda: tm.dropout(ours, 0.1, inplace=True),
         {"stock": lambda: F.dropout(theirs, 0.1, inplace=True)},
         2 * ours.nbytes,
-        lambda: _plain_dropout(original, 0.1),
+        lambda: plain_dropout(original, 0.1),
         ROUNDING[dtype],
     )
 
@@ -150,7 +150,7 @@ def dropout_in_place(device: str, shape: Shape, dtype: torch.dtype) -> Workload:
 def alpha_dropout(device: str, shape: Shape, dtype: torch.dtype) -> Workload:
     def expected(x: Tensor) -> Tensor:
         p, saturation = 0.1, 1.7580993408473766
-        kept = _plain_dropout(torch.ones_like(x), p) != 0
+        kept = plain_dropout(torch.ones_like(x), p) != 0
         scale: float = ((saturation**2 * p + 1) * (1 - p)) ** -0.5
         return scale * (torch.where(kept, x.float(), -saturation) + saturation * p)
 
@@ -168,7 +168,7 @@ def dropout_add(device: str, shape: Shape, dtype: torch.dtype) -> Workload:
     forwards: dict[str, Callable[..., Tensor]] = {
         "ours": lambda x, r: tm.dropout_add(x, r, 0.1),
         "stock": lambda x, r: r + F.dropout(x, 0.1),
-        "expected": lambda x, r: (r + _plain_dropout(x, 0.1)).to(dtype),
+        "expected": lambda x, r: (r + plain_dropout(x, 0.1)).to(dtype),
     }
     forwards |= compiled_peer(forwards["stock"], device)
     calls = calls_of(forwards, (x, residual), torch.randn_like(x))
@@ -181,7 +181,7 @@ def dropout_linear(device: str, shape: Shape, dtype: torch.dtype, rank: int = 16
     forwards: dict[str, Callable[..., Tensor]] = {
         "ours": lambda x, w: tm.dropout_linear(x, w, p=0.05),
         "stock": lambda x, w: F.linear(F.dropout(x.to(dtype), 0.05), w),
-        "expected": lambda x, w: F.linear(_plain_dropout(x, 0.05), w.float()).to(dtype),
+        "expected": lambda x, w: F.linear(plain_dropout(x, 0.05), w.float()).to(dtype),
     }
     forwards |= compiled_peer(forwards["stock"], device)
     calls = calls_of(forwards, (x, weight), random_data((shape[0], rank), dtype, device))
