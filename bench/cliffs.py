@@ -14,10 +14,13 @@ import torchmask as tm
 from bench import measure
 from bench import workloads as w
 from bench.case import Row
+from bench.measure import Call
 from bench.random_inputs import Draw
 
 CASES_A_FAMILY = 200
 LEAST_SPEEDUP = 0.8
+# Powers of two of the number of elements. Smaller calls are bound by the host.
+_POWERS = {"cuda": (24, 27), "cpu": (18, 21)}
 
 Forward = Callable[..., Tensor]
 # Ours, torch's, the tensors that both take, and what to expect if torch's result will not do.
@@ -138,7 +141,7 @@ def masked_put_(d: Draw) -> Pair:
 
 def nonzero(d: Draw) -> Pair:
     d.backward = False
-    return *_both("nonzero"), (d.mask_for(d.data()).expand(d.shape),), None
+    return *_both("nonzero"), (d.mask_for(d.data(), may_broadcast=False),), None
 
 
 def index_select(d: Draw) -> Pair:
@@ -157,7 +160,8 @@ def embedding(d: Draw) -> Pair:
     d.shape = (math.prod(d.shape[:-1]), d.shape[-1])
     ids, limit = d.index(d.shape[0]), d.note("max_norm", d.choice([None, None, 1.0]))
     ours, stock = (partial(f, ids, max_norm=limit) for f in (tm.embedding, F.embedding))
-    return ours, stock, (d.data(),), _in_float32(stock)
+    # torch's max_norm misreads a table that is not contiguous, on a GPU.
+    return ours, stock, (d.data(),), lambda weight: stock(weight.float().contiguous())
 
 
 def gather(d: Draw) -> Pair:
@@ -233,19 +237,21 @@ FAMILIES: dict[str, list[Callable[[Draw], Pair]]] = {
 }
 
 
-def _case(device: str, family: str, op: Callable[[Draw], Pair], seed: int) -> Row:
-    d = Draw(seed, device)
-    ours, stock, inputs, expected = op(d)
+def verify(d: Draw, pair: Pair) -> None:
+    """Compares the results, each from inputs of its own, since the op may change them."""
+    ours, stock, inputs, expected = pair
 
-    # Each check gets inputs of its own, since the op may change them.
-    def on_copies(forward: Forward) -> Callable[[], Tensor]:
+    def on_copies(forward: Forward) -> Call:
         return lambda: forward(*(d.copy_of(tensor) for tensor in inputs))
 
-    tolerance = 2**-5 if d.dtype.itemsize == 2 else 1e-3
-    check = w.Workload(on_copies(ours), {}, 0, on_copies(expected or stock))
-    check.tolerance = tolerance if expected else 0
-    check.verify()
+    tolerance = 0 if not expected else 2**-5 if d.dtype.itemsize == 2 else 1e-3
+    w.Workload(on_copies(ours), {}, 0, on_copies(expected or stock), tolerance).verify()
 
+
+def _case(device: str, family: str, op: Callable[[Draw], Pair], seed: int) -> Row:
+    d = Draw(seed, device, _POWERS[device])
+    ours, stock, inputs, _ = pair = op(d)
+    verify(d, pair)
     grad = torch.randn_like(stock(*inputs)) if d.backward else None
     inputs = tuple(tensor.requires_grad_(d.backward) for tensor in inputs)
     calls = w.calls_of({"ours": ours, "stock": stock}, inputs, grad)

@@ -10,22 +10,23 @@ from torch import Tensor
 from bench.workloads import Shape
 
 _SIZES = (2, 3, 4, 5, 8, 16, 17, 32, 49, 64, 100, 128, 250, 256, 768, 1000, 1024)
-# Powers of two of the number of elements. Smaller calls are bound by the host.
-_POWERS = {"cuda": (23, 25), "cpu": (18, 21)}
 
 _T = TypeVar("_T")
 
 
 class Draw(random.Random):
-    """The random choices of one case. As a string, it lists them."""
+    """The random choices of one case, whose size lies between two powers of two.
 
-    def __init__(self, seed: int, device: str) -> None:
+    As a string, it lists them.
+    """
+
+    def __init__(self, seed: int, device: str, powers: tuple[int, int]) -> None:
         super().__init__(seed)
         torch.manual_seed(seed)
         self.device = device
         self.dtype = self.choice([torch.float32, torch.float32, torch.bfloat16, torch.float16])
         self.backward = self.random() < 0.5
-        self.shape = self._shape(int(2 ** self.uniform(*_POWERS[device])))
+        self.shape = self._shape(int(2 ** self.uniform(*powers)))
         self._layout = self.choice(["contiguous", "permuted", "sliced"])
         self._notes: list[str] = []
 
@@ -80,9 +81,11 @@ class Draw(random.Random):
     def _density(self) -> float:
         return self.note("density", self.choice([0.02, 0.15, 0.5, 0.5, 0.9]))
 
-    def mask_for(self, x: Tensor) -> Tensor:
+    def mask_for(self, x: Tensor, may_broadcast: bool = True) -> Tensor:
         """With the strides of `x > 0`, or contiguous, or broadcast along some dims."""
-        kind = self.note("mask", self.choice(["alike", "alike", "contiguous", "broadcast"]))
+        kind = self.note(
+            "mask", self.choice(["alike", "alike", "contiguous", *["broadcast"] * may_broadcast])
+        )
         if kind == "alike":
             return torch.rand_like(x, dtype=torch.float32) < self._density()
         shape = [1 if kind == "broadcast" and self.random() < 0.5 else n for n in x.shape]

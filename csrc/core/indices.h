@@ -52,6 +52,7 @@ struct Indices {
   int64_t rows = axis.value();  // Of the whole block.
   bool aligned = false;
   Divider per_batch{}, step{};  // m * b, and b.
+  bool is_checked = false;      // By another job, so this one lets a bad index pass.
 
   // The position on the axis that an index selects under `mode`, or kNoRow.
   TM_INLINE int64_t resolve(int64_t index) const {
@@ -70,10 +71,9 @@ struct Indices {
   }
 
   // The row that the j-th of aligned indices would select if it were 0.
-  template <class Int>
-  TM_INLINE Int origin(Int j) const {
+  TM_INLINE int64_t origin(int64_t j) const {
     const auto [a, within] = per_batch.divide(j);
-    return a * Int(axis.value() * step.value()) + step.divide(within).remainder;
+    return a * axis.value() * step.value() + step.divide(within).remainder;
   }
 
   // The row that the j-th index selects. Hot loops read int32 and int64 indices directly instead.
@@ -113,7 +113,7 @@ struct Indices {
   }
 
   TM_INLINE int64_t report(int64_t index) const {
-    assert(fault && "torchmask: an index is out of range");
+    assert((fault || is_checked) && "torchmask: an index is out of range");
     if (fault) {
 #ifdef __CUDA_ARCH__
       *fault = {1, index};

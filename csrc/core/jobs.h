@@ -9,8 +9,10 @@
 
 #include "element.h"
 #include "indices.h"
+#include "last_of_each.h"
 #include "layout.h"
 #include "packed_mask.h"
+#include "pairs.h"
 #include "random_stream.h"
 #include "segments.h"
 
@@ -96,7 +98,8 @@ struct AssertCount {
   int64_t least, most;
 };
 
-// Copies n counts that lie `stride` apart to memory that the host can read.
+// Copies n counts that lie `stride` apart, or zeros if they are null, to memory that the host can
+// read.
 struct PostCounts {
   const int64_t* counts;
   int64_t stride, n;
@@ -173,14 +176,34 @@ struct Fill {
   View input, output;
 };
 
-// rows[j] = the row that index j selects, or kNoRow.
+// rows[j] = the row that index j selects, or kNoRow. Without `rows`, it only checks the indices.
 struct Resolve {
   Indices indices;
   Integers rows;
 };
 
+// Sets `*found` unless two or more ids are sorted, with kNoRow last.
+struct FindDescent {
+  int64_t members;
+  Integers ids;
+  int64_t* found;
+
+  TM_INLINE bool falls_after(int64_t j) const {
+    return static_cast<uint64_t>(ids[j]) > static_cast<uint64_t>(ids[j + 1]);
+  }
+};
+
+// output[j] = ids[j], or kNoRow if a later member has the same id. The slots are scratch.
+struct KeepLast {
+  LastOfEach table;
+  Integers output;
+};
+
 // output[o, j, :] = input[o, row j, :], or the background for kNoRow. Indices are int32 or int64.
+// They may be aligned only if the input is flat and its rows are wide.
 struct Gather {
+  static constexpr int kWideRowBytes = 1024;
+
   int element_size;
   int64_t outer, inner;
   Indices indices;
@@ -300,37 +323,38 @@ struct ListTerms {
   TM_INLINE int64_t parts() const { return ceil_div(terms.inner, kPartWidth); }
 };
 
-// output[o, row j, :] += values[o, j, :], with no sort. On a GPU the order of the additions is
-// free. The output has the values' type, or float for a 16-bit one.
-struct AddRows {
-  Number type;
-  int64_t outer, inner;
-  Indices indices;
-  Rows values;
-  void* output;
+// A Reduce with no gate and no tree, for rows of at most 512 bytes, by a segmented scan.
+struct ScanReduce {
+  Reduce reduce;
 };
 
-// output[o, row, :] = input[o, j, :], for the last member j of each run of `segments.keys`.
-struct CopyLast {
+// Copies each member to its element of the table, or that element to the member. A member with no
+// row is skipped, or gets `fill`.
+struct CopyPairs {
+  Pairs pairs;
   int element_size;
-  int64_t outer, inner;
-  Segments segments;
-  View input;
-  void* output;
-
-  TM_INLINE int64_t row_ending_at(int64_t k) const {
-    const int64_t row = segments.keys[k];
-    return k + 1 < segments.members && segments.keys[k + 1] == row ? kNoRow : row;
-  }
+  bool to_table;
+  Constant fill;
 };
 
-using AnyJob =
-    std::variant<const Dropout*, const KeepMask*, const Pack*, const CountBefore*, const Compress*,
-                 const Positions*, const Pad*, const Merge*, const Fill*, const Resolve*,
-                 const Gather*, const Sort*, const FindOffsets*, const FindIds*, const Reduce*,
-                 const ListTerms*, const AddRows*, const CopyLast*>;
+// Folds each member into its element of the table, with no sort: in order on the CPU, and by
+// atomics on a GPU. The table has the members' type, or float for a 16-bit one. A mean is only
+// summed.
+struct FoldPairs {
+  Pairs pairs;
+  Number type;
+  Reduction reduction;
+};
 
-// Jobs that only a GPU has, because they need tensor cores or serve asynchronous execution.
-using AnyGpuJob = std::variant<const DropoutProduct*, const AssertCount*, const PostCounts*>;
+using AnyJob = std::variant<const Dropout*, const KeepMask*, const Pack*, const CountBefore*,
+                            const Compress*, const Positions*, const Pad*, const Merge*,
+                            const Fill*, const Resolve*, const FindDescent*, const KeepLast*,
+                            const Gather*, const Sort*, const FindOffsets*, const FindIds*,
+                            const Reduce*, const ListTerms*, const CopyPairs*, const FoldPairs*>;
+
+// Jobs that only a GPU has, because they need tensor cores or warps, or serve asynchronous
+// execution.
+using AnyGpuJob =
+    std::variant<const DropoutProduct*, const ScanReduce*, const AssertCount*, const PostCounts*>;
 
 }  // namespace torchmask::job

@@ -58,6 +58,15 @@ struct Layout {
     return run;
   }
 
+  // Without the `count` innermost dims.
+  Layout outer_dims(int count) const {
+    Layout rest;
+    rest.ndim = ndim - count;
+    for (int d = count; d < ndim; ++d)
+      rest.sizes[d - count] = sizes[d], rest.strides[d - count] = strides[d];
+    return rest;
+  }
+
   // The greatest offset of any element.
   int64_t last_offset() const {
     int64_t offset = 0;

@@ -1,5 +1,4 @@
 #include "prefetch.h"
-#include "rows.h"
 #include "tile.h"
 
 namespace torchmask::cpu {
@@ -17,7 +16,6 @@ class Gatherer {
   void operator()(int64_t o, int64_t begin, int64_t end) const {
     if (!job_.input.layout.is_flat()) return strided(o, begin, end);
     const T* in = static_cast<const T*>(job_.input.data) + o * axis_ * job_.inner;
-    if (job_.indices.aligned) return aligned(in, o, begin, end);
     job_.inner == 1 ? elements(in, o, begin, end) : rows(in, o, begin, end);
   }
 
@@ -35,6 +33,8 @@ class Gatherer {
       const auto row = static_cast<uint64_t>(static_cast<int64_t>(index[j]));
       if (__builtin_expect(row < axis, true)) {
         out[j] = in[row];
+      } else if (job_.indices.mode == IndexMode::kFill && !job_.background.view.data) {
+        out[j] = element_of<T>(job_.background.constant);
       } else {
         strided(o, j, j + 1);
       }
@@ -45,33 +45,25 @@ class Gatherer {
     const int64_t inner = job_.inner, row_bytes = inner * sizeof(T);
     T* out = output(o, begin);
     for (int64_t j = begin; j < end; ++j, out += inner) {
-      if (j + kRowsAhead < end) {
+      if (j + kRowsAhead < end && !job_.indices.aligned) {
         const uint64_t unchecked = index_[j + kRowsAhead];
         for (int64_t byte = 0; byte < lesser(row_bytes, kRowStartBytes); byte += kCacheLine) {
           prefetch(in, unchecked * row_bytes + byte);
         }
       }
-      const int64_t row = job_.indices.resolve(index_[j]);
+      const int64_t row =
+          job_.indices.aligned ? job_.indices.row(j) : job_.indices.resolve(index_[j]);
       row == kNoRow ? background(out) : void(std::copy_n(in + row * inner, inner, out));
     }
   }
 
-  void aligned(const T* in, int64_t o, int64_t begin, int64_t end) const {
-    T* out = output(o, 0);
-    const int64_t inner = job_.inner;
-    for_each_row<Index>(job_.indices, begin, end, [&](int64_t j, int64_t row) {
-      if (row == kNoRow) return background(out + j * inner);
-      inner == 1 ? void(out[j] = in[row])
-                 : void(std::copy_n(in + row * inner, inner, out + j * inner));
-    });
-  }
-
   __attribute__((noinline)) void strided(int64_t o, int64_t begin, int64_t end) const {
-    for_each_row<Index>(job_.indices, begin, end, [&](int64_t j, int64_t row) {
-      T* out = output(o, j);
-      row == kNoRow ? background(out)
-                    : copy_from(job_.input, (o * axis_ + row) * job_.inner, job_.inner, out);
-    });
+    for (int64_t j = begin; j < end; ++j) {
+      const int64_t row = job_.indices.resolve(index_[j]);
+      row == kNoRow
+          ? background(output(o, j))
+          : copy_from(job_.input, (o * axis_ + row) * job_.inner, job_.inner, output(o, j));
+    }
   }
 
   void background(T* out) const {
@@ -101,13 +93,6 @@ void gather(const job::Gather& job) {
 }
 
 }  // namespace
-
-template <>
-void run(const job::Resolve& job) {
-  parallel_for(job.indices.count, grain_for(8), [&](int64_t begin, int64_t end) {
-    for (int64_t j = begin; j < end; ++j) job.rows.set(j, job.indices.row(j));
-  });
-}
 
 template <>
 void run(const job::Gather& job) {

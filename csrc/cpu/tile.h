@@ -25,14 +25,22 @@ void for_each_tile(int64_t outer, int64_t numel, int element_size, const Body& b
   });
 }
 
-// Calls body(done, run) for the runs that make up elements [first, first + n).
+// Calls body(done, run) for the runs that make up elements [first, first + n). They may be too
+// short to pay for a division, so it steps along the second dim.
 template <class Body>
 void for_each_run(const Layout& layout, int64_t first, int64_t n, const Body& body) {
+  if (layout.ndim == 1) return body(0, Run{first * layout.strides[0], layout.strides[0], n});
+  const int64_t length = layout.sizes[0].value(), step = layout.strides[1];
   for (int64_t done = 0; done < n;) {
     Run run = layout.run(first + done);
-    run.length = lesser(run.length, n - done);
-    body(done, run);
-    done += run.length;
+    const auto [row, column] = layout.sizes[0].divide(first + done);
+    int64_t start = run.offset - column * run.stride;
+    for (int64_t rows = layout.sizes[1].value() - layout.sizes[1].divide(row).remainder;
+         rows > 0 && done < n; --rows) {
+      body(done, Run{run.offset, run.stride, lesser(run.length, n - done)});
+      done += run.length;
+      run = {start += step, run.stride, length};
+    }
   }
 }
 

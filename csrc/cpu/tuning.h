@@ -16,16 +16,21 @@ constexpr int kElementsAhead = 32;
 constexpr int kRowsAhead = 8;
 constexpr int64_t kRowStartBytes = 512;
 
+// Random accesses to less memory than this need no prefetch.
+constexpr uint64_t kUncachedBytes = 512 << 10;
+
 // With fewer than one true in this many, visiting them one by one beats shuffling every vector.
 constexpr int kSparseRatio = 16;
 
 // Vectors of Philox blocks in flight, to hide the multiplier. AVX2's was measured on an EPYC.
 constexpr int kAvx2PhiloxVectors = 2, kAvx512PhiloxVectors = 4;
 
-// Rows narrower than this, and sums of fewer elements than this, are added as they come. Sorting,
-// which lets threads share the work, costs more there than it saves.
-constexpr int64_t kUnsortedRowBytes = 64;
+// Reductions of fewer elements than this take their terms as they come, however wide their rows.
 constexpr int64_t kUnsortedElements = 1 << 18;
+
+// Threads share such a reduction by a dim of its table: the outermost that gives this many pieces,
+// each of at least this many bytes, so that few cache lines have two writers.
+constexpr int64_t kEnoughPieces = 64, kUnsharedBytes = 256;
 
 // A digit's histogram should stay in L1. Each block of the list has one.
 constexpr int kSortDigitBits = 11, kSortBlocks = 64;

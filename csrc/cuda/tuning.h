@@ -23,6 +23,7 @@ constexpr int kReduceVectors = 4, kScalarReduceVectors = 8;
 constexpr int kTermVectors = 4;
 
 // Single elements that a thread has in flight.
+constexpr int kTransposedElements = 16;
 constexpr int kVisitElements = 8;
 constexpr int kGatherElements = 8;
 constexpr int kScatterElements = 4;
@@ -31,6 +32,10 @@ constexpr int kPartialSums = 8;
 
 // Patches of 1 KiB in each warp's pipeline, in the one-pass product.
 constexpr int kProductPatches = 6;
+
+// The TF32 product is cut into bands of at least this many features, if it has too few tokens to
+// fill the GPU.
+constexpr int kLeastBandWidth = 1024;
 
 // With fewer features than this, most warps of the one-pass product would have no columns.
 constexpr int kOnePassFeatures = 128;
@@ -42,6 +47,9 @@ constexpr int64_t kUndroppedRank = 32;
 // short patches, but there each of a patch's columns costs one Philox call more.
 constexpr int kOddPatchRows = 16;
 
+// In such dropout, rows of up to this many elements get their keep bits through shared memory.
+constexpr int kStagedColumns = 512;
+
 // Data that one warp of compress or merge passes through shared memory.
 constexpr int kSliceBytes = 4096;
 
@@ -49,9 +57,6 @@ constexpr int kSliceBytes = 4096;
 // by one, and a warp takes several tiles.
 constexpr int kSparseRatio = 16;
 constexpr int kSparseTiles = 4;
-
-// Gather gives rows of this many bytes or more to whole warps.
-constexpr int kWideRowBytes = 1024;
 
 // Gather copies rows to shared memory first when it picks at least one element in this many. The
 // stage is small enough to leave a multiprocessor all of its threads.
@@ -68,10 +73,17 @@ constexpr uint64_t kHeavyBytesPerIndex = 256;
 // the count.
 constexpr int64_t kEarlyListWidth = 128;
 
-// Rows narrower than this, and sums of fewer elements than this, are added with atomics where the
-// order is free. Sorting costs more there than it saves.
-constexpr int64_t kUnsortedRowBytes = 64;
-constexpr int64_t kUnsortedElements = 1 << 24;
+// Reductions of fewer elements than this take atomics where the order is free, however wide their
+// rows. The second figure is for those that then need a copy of the output in a wider type.
+constexpr int64_t kUnsortedElements = 1 << 24, kUnsortedWidenedElements = 1 << 22;
+
+// With this many ids, a sort takes so long that it pays to ask first whether they need one.
+constexpr int64_t kLongSort = 1 << 21;
+
+// Rows of at most this many bytes are reduced by a segmented scan. A warp takes this many steps
+// along the members, with the loads of a batch of them in flight.
+constexpr int64_t kScannedRowBytes = 64;
+constexpr int kScanSteps = 16, kScanBatch = 4;
 
 // A reduction picks out its empty groups, in place of clearing all, if its rows are this wide.
 // Looking a group up takes as long as writing this many bytes.
@@ -85,6 +97,6 @@ constexpr int64_t kUncachedMembers = 1 << 22;
 constexpr int64_t kCrowdedRow = 4096;
 
 // Threads a multiprocessor, for grid-stride kernels.
-constexpr int kLoopingThreads = 2048;
+constexpr int kLoopingThreads = 2048, kDescentThreads = 1024;
 
 }  // namespace torchmask::cuda::tuning

@@ -1,4 +1,5 @@
 // Ties the CUDA kernels to torch's streams, memory and generators.
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
@@ -25,12 +26,19 @@ void enqueue(Variant job) {
 class CudaGpu final : public Gpu {
   Tuning tuning() const override {
     using namespace cuda::tuning;
-    return {kHeavyGatherBytes, kHeavyBytesPerIndex, kEarlyListWidth,  kUnsortedRowBytes,
-            kUnsortedElements, kCrowdedRow,         kUncachedMembers, kUndroppedRank};
+    return {kHeavyGatherBytes,        kHeavyBytesPerIndex, kEarlyListWidth, kUnsortedElements,
+            kUnsortedWidenedElements, kCrowdedRow,         kLongSort,       kScannedRowBytes,
+            kUncachedMembers,         kUndroppedRank};
   }
 
   void run(job::AnyJob job) const override { enqueue(job); }
   void run(job::AnyGpuJob job) const override { enqueue(job); }
+
+  c10::DataPtr allocate_pinned(size_t bytes) const override {
+    return at::getHostAllocator(at::kCUDA)->allocate(bytes);
+  }
+
+  void synchronize() const override { c10::cuda::getCurrentCUDAStream().synchronize(); }
 
   // Watching the mailbox answers sooner than the driver does, and lets later work run on.
   void await_counts(const int64_t* mailbox, int64_t n,

@@ -52,7 +52,18 @@ def test_mask_ignores_memory_order(device, dtype, layout, shared):
 
 
 @pytest.mark.parametrize("dtype", REALS)
-@pytest.mark.parametrize("shape", [(2, 16, 8, 8), (3, 24, 7, 7), (2, 3, 9, 5), (2, 10, 1, 3)])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (2, 16, 8, 8),
+        (3, 24, 7, 7),
+        (2, 3, 9, 5),
+        (2, 10, 1, 3),
+        (3, 3, 61, 47),
+        (2, 250, 9, 7),
+        (2, 513, 5, 5),
+    ],
+)
 def test_channels_last(device, dtype, shape):
     x = random(shape, dtype, device).contiguous(memory_format=torch.channels_last)
     for view in (x, x[..., ::2]):

@@ -294,6 +294,48 @@ def test_the_input_shares_a_maximum_only_if_it_is_included(device, include_self,
     assert [g.tolist() for g in torch.autograd.grad(result, (x, source))] == grads
 
 
+@pytest.mark.parametrize("dtype", REALS)
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+@pytest.mark.parametrize("include_self", [False, True])
+def test_extremes_of_either_sign_and_of_any_nan(device, dtype, reduce, include_self):
+    numbers = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 0, -0.0, 1, -1, 2, -2])
+    x, first, second = torch.cartesian_prod(*[numbers] * 3).to(device, dtype).unbind(1)
+    ids, source = torch.arange(len(x), device=device).repeat(2), torch.cat([first, second])
+    result = both_forms("scatter_reduce", x, 0, ids, source, reduce, include_self=include_self)
+    assert_equal(result, reduce_rows(source[:, None], ids, x[:, None], reduce, include_self)[:, 0])
+
+
+@pytest.mark.parametrize("width", [1, 3, 16])
+@pytest.mark.parametrize("last", [0, 4999])
+def test_millions_of_ids_that_are_sorted_or_nearly(device, width, last):
+    ids = ids_of("sorted", 2**21 + 3, 5000, device)
+    ids[-1] = last
+    x, source = (small_integers((n, width), torch.float32, device) for n in (5000, len(ids)))
+    assert_equal(both_forms("index_add", x, 0, ids, source), x.index_add(0, ids, source))
+
+
+@pytest.mark.parametrize("size", [40, 10**6])
+def test_the_last_copy_wins_among_ids_far_apart(device, size):
+    ids = torch.randint(size, (30,))[torch.randint(30, (500,))]
+    expected = torch.zeros(size)
+    for j, row in enumerate(ids.tolist()):
+        expected[row] = j
+    x, source = torch.zeros(size, device=device), torch.arange(500.0, device=device)
+    assert_equal(both_forms("index_copy", x, 0, ids, source), expected)
+
+
+@pytest.mark.parametrize("layout", ["permuted", "every_other", "padded_rows"])
+@pytest.mark.parametrize("name", ["index_add_", "index_copy_", "masked_put_"])
+def test_a_few_rows_of_a_strided_table_are_written_where_they_lie(device, layout, name):
+    x, rows = LAYOUTS[layout](random((50_000, 20), device=device)), random((3, 20), device=device)
+    ids = torch.tensor([5, 70, 49_999], device=device)
+    expected = x.index_add(0, ids, rows) if name == "index_add_" else x.index_copy(0, ids, rows)
+    mask = torch.zeros(len(x), dtype=torch.bool, device=device).index_fill_(0, ids, True)
+    where = (mask,) if name == "masked_put_" else (0, ids)
+    assert peak_and_kept(lambda: getattr(tm, name)(x, *where, rows), device)[0] < x.nbytes / 100
+    assert_equal(x, expected)
+
+
 def test_nan_wins_a_maximum(device):
     source = torch.tensor([math.nan, 3], device=device)
     assert tm.scatter_reduce(source.new_zeros(1), 0, torch.tensor([0, 0]), source, "amax").isnan()

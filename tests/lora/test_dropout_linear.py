@@ -56,6 +56,9 @@ def test_in_every_pair_of_dtypes(device, dtype, weight_dtype, rank):
         (64, 4096, 64),
         (9, 12, 15),
         (130, 2050, 4),
+        (3, 300_001, 5),
+        (8, 2**19, 16),
+        (70_000, 4, 2),
     ],
 )
 def test_at_odd_sizes(device, dtype, tokens, features, rank):
@@ -66,6 +69,11 @@ def test_at_odd_sizes(device, dtype, tokens, features, rank):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_in_any_layout(device, layout):
     check_linear(*(LAYOUTS[layout](random(s, device=device)) for s in [(3, 11, 40), (5, 40), (5,)]))
+
+
+def test_a_large_transposed_input(device):
+    weight, bias = random((8, 520), BF16, device), random((8,), BF16, device)
+    check_linear(random((520, 600), BF16, device).T, weight, bias)
 
 
 def test_keeps_non_numbers(device):

@@ -87,9 +87,14 @@ def reductions(device):
                     yield from (y.detach(), *torch.autograd.grad(y, inputs, x))
 
 
+def sorted_ids(device):
+    ids = torch.arange(2**21, device=device) // 700
+    yield tm.index_add(torch.zeros(3000, 16).to(device), 0, ids, torch.ones(2**21, 16).to(device))
+
+
 def dropouts(device):
     for dtype in (torch.bfloat16, torch.float32, torch.float64):
-        for shape in [(2, 16, 9, 11), (2, 5, 9, 11)]:
+        for shape in [(2, 16, 9, 11), (2, 5, 9, 11), (2, 3, 50, 51), (1, 515, 3, 7)]:
             x = random(shape, dtype, device)
             last = x.contiguous(memory_format=torch.channels_last)
             for each in (x, last, LAYOUTS["misaligned"](x), LAYOUTS["every_other"](x)):
@@ -100,7 +105,7 @@ def dropouts(device):
 
 def products(device):
     for dtype in (torch.bfloat16, torch.float32):
-        for tokens, features, rank in [(70, 256, 16), (133, 77, 5), (65, 520, 64)]:
+        for tokens, features, rank in [(70, 256, 16), (133, 77, 5), (9, 2051, 3), (65, 520, 64)]:
             x, weight = random((tokens, features), dtype, device), random((rank, features), dtype)
             weight = (weight / features).to(device)
             yield from value_and_gradient(lambda x, w: tm.dropout_linear(x, w, seed=1), x, weight)
@@ -112,7 +117,7 @@ def products(device):
             yield from (y.detach(), *torch.autograd.grad(y, inputs, x))
 
 
-FAMILIES = [masks, gathers, sums, reductions, dropouts, products]
+FAMILIES = [masks, gathers, sums, reductions, sorted_ids, dropouts, products]
 
 
 def results(family, device):

@@ -104,15 +104,14 @@ def limit_norms(weight: Tensor, rows: Tensor, max_norm: float, norm_type: float)
     """Scales down, in place, each of these rows whose norm exceeds `max_norm`."""
     if rows.numel() == 0 or weight.numel() == 0:
         return
-    # Repeats write equal values, so they need no sorting out. Where there is no row, repeat one
-    # that there is; if there is none at all, write row 0 as it stands.
-    rows = torch.where(rows < 0, rows.max(), rows)
-    vectors = take(weight, rows, 0, mode="clip")
+    length = weight.shape[0]
+    if rows.shape[0] > length:  # Then a list of the table's rows, with -1 if unused, is shorter.
+        rows = call("put_ids", rows.new_full((length,), -1), rows, rows)
+    vectors = take(weight, rows, 0, mode="fill")
     wide = torch.promote_types(weight.dtype, torch.float32)
-    norms = torch.linalg.vector_norm(vectors, norm_type, 1, keepdim=True, dtype=wide)
-    too_long = (norms > max_norm) & (rows >= 0).unsqueeze(1)
-    scaled = vectors * torch.where(too_long, max_norm / (norms + 1e-7), 1)
-    call("index_copy_", weight, 0, rows.clamp_min(0), scaled.to(weight.dtype), False)
+    norms = torch.linalg.vector_norm(vectors, norm_type, 1, dtype=wide)
+    vectors *= (max_norm / (norms + 1e-7)).unsqueeze(1)
+    call("put_ids_", weight, torch.where(norms > max_norm, rows, -1), vectors)
 
 
 def _take_csr(

@@ -1,5 +1,6 @@
 #include "../support/floats.cuh"
 #include "../support/warp.cuh"
+#include "transposed_flags.cuh"
 
 namespace torchmask::cuda {
 namespace {
@@ -9,6 +10,12 @@ __device__ VectorFlags<kVectors, N> keep_flags(const job::Draws& draws, const Ke
                                                int64_t numel) {
   return {draws.positions, numel,
           [&](int64_t at, int n) { return rule.bits(draws.first + at, n); }};
+}
+
+template <int kVectors, int N>
+__device__ TransposedFlags<kVectors, N> keep_flags(const TransposedDraws& draws,
+                                                   const KeepRule& rule, int64_t) {
+  return {draws, rule};
 }
 
 template <class In, class Out, class Map>
@@ -69,9 +76,9 @@ struct Dropout {
 };
 
 // A thread starts its loads, and makes its share of the mask while they are in flight.
-template <class In, class Out, class Map>
+template <class In, class Out, class Map, class Draws>
 __global__ __launch_bounds__(kThreads, tuning::kDropoutThreads / kThreads) void dropout_kernel(
-    const __grid_constant__ Dropout<In, Out, Map> op, const __grid_constant__ job::Draws draws) {
+    const __grid_constant__ Dropout<In, Out, Map> op, const __grid_constant__ Draws draws) {
   using Op = Dropout<In, Out, Map>;
   constexpr int N = Op::kWidth, kVectors = tuning::kDropoutVectors;
   const bool whole = std::is_same_v<Map, Flat> && op.aligned &&
@@ -98,8 +105,14 @@ __global__ __launch_bounds__(kThreads, tuning::kDropoutThreads / kThreads) void 
   });
 }
 
-// A tensor whose row-major order runs along an outer dim of its memory, as in channels_last. In
-// memory it is [outer, length, inner], and consecutive random numbers go along `length`.
+template <class In, class Out, class Map, class Draws>
+void launch_dropout(const Dropout<In, Out, Map>& op, const Draws& draws, const Queue& queue) {
+  launch(queue, dropout_kernel<In, Out, Map, Draws>,
+         ceil_div(op.numel, kThreads * tuning::kDropoutVectors * op.kWidth), op, draws);
+}
+
+// A tensor as in TransposedDraws, whose rows are long or made of aligned vectors. In memory it is
+// [outer, length, inner], and consecutive random numbers go along `length`.
 struct Transposed {
   int64_t length, inner, threads;
   int patch_rows;
@@ -113,7 +126,7 @@ __global__
 __launch_bounds__(kThreads, tuning::kDropoutThreads / kThreads) void transposed_dropout_kernel(
     const __grid_constant__ Dropout<Type, Type, Flat> op, const __grid_constant__ job::Draws draws,
     const Transposed shape) {
-  constexpr int kBatch = tuning::kTransposedVectors;
+  constexpr int kBatch = N == 1 ? tuning::kTransposedElements : tuning::kTransposedVectors;
   if (grid_thread() >= shape.threads) return;
   const auto across = shape.patches_across.divide(grid_thread());
   const auto along = shape.patches_along.divide(across.quotient);
@@ -166,6 +179,12 @@ bool try_transposed(const job::Dropout& job, const Queue& queue) {
     if (stream.strides[d] != 1) continue;
     constexpr int kWide = kPerVector<BitsOf<Type>>;
     const int width = op.aligned && stream.sizes[0].value() % kWide == 0 ? kWide : 1;
+    if (width == 1 && inner <= tuning::kStagedColumns) {
+      launch_dropout(
+          op, TransposedDraws{job.draws, stream.outer_dims(d), job.numel / inner, Divider(inner)},
+          queue);
+      return true;
+    }
     const int64_t length = stream.sizes[d].value();
     const int rows = length % KeepRule::kBlock == 0 ? KeepRule::kBlock : tuning::kOddPatchRows;
     const int64_t along = ceil_div(length, rows);
@@ -203,10 +222,7 @@ void run(const job::Dropout& job, const Queue& queue) {
       if (flat && try_transposed<In>(job, queue)) return;
     }
     with_map(flat, [&](auto map) {
-      using Map = typename decltype(map)::type;
-      const Dropout<In, Out, Map> op(job);
-      launch(queue, dropout_kernel<In, Out, Map>,
-             ceil_div(job.numel, kThreads * tuning::kDropoutVectors * op.kWidth), op, job.draws);
+      launch_dropout(Dropout<In, Out, typename decltype(map)::type>(job), job.draws, queue);
     });
   });
 }

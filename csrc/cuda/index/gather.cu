@@ -28,7 +28,6 @@ struct LocateEach {
   template <class Op, class Offset>
   __device__ static void locate(const Op& op, Offset first, Offset (&sources)[kBatch]) {
     const Offset numel = op.numel, inner = op.inner.value(), rows = op.indices.rows;
-    const Offset step = op.indices.aligned ? op.indices.step.value() * inner : inner;
     decltype(op.index(0)) index[kBatch];
 #pragma unroll
     for (int u = 0; u < kBatch; ++u) {
@@ -38,14 +37,13 @@ struct LocateEach {
         j = within;
         column += o * rows * inner;
       }
-      if (op.indices.aligned) column += op.indices.origin(j) * inner;
       index[u] = op.index(j);
       sources[u] = column;
     }
 #pragma unroll
     for (int u = 0; u < kBatch; ++u) {
       const int64_t row = op.indices.resolve(index[u]);
-      sources[u] = row == kNoRow ? kNowhere<Offset> : sources[u] + Offset(row) * step;
+      sources[u] = row == kNoRow ? kNowhere<Offset> : sources[u] + Offset(row) * inner;
     }
   }
 };
@@ -61,9 +59,7 @@ struct LocateRows {
     const uint32_t last = lesser<uint32_t>(begin + kBatch * kWarp, op.numel) - 1;
     const auto [first_row, skipped] = op.inner.divide(begin);
     const auto [o, j] = op.count.divide(lesser(first_row + lane(), op.inner.divide(last).quotient));
-    int64_t row = op.indices.resolve(op.index(j));
-    if (op.indices.aligned && row != kNoRow)
-      row = op.indices.origin(j) + row * op.indices.step.value();
+    const int64_t row = op.indices.resolve(op.index(j));
     const uint32_t own =
         row == kNoRow ? kNowhere<uint32_t> : (o * op.indices.rows + row) * op.inner.value();
 #pragma unroll
@@ -127,22 +123,12 @@ void launch_gather(const job::Gather& job, const Queue& queue) {
   launch(queue, kernel, ceil_div(op.numel, kThreads * kBatch), op);
 }
 
-__global__ __launch_bounds__(kThreads) void resolve_kernel(const job::Resolve job) {
-  const int64_t j = grid_thread();
-  if (j < job.indices.count) job.rows.set(j, job.indices.row(j));
-}
-
 }  // namespace
-
-template <>
-void run(const job::Resolve& job, const Queue& queue) {
-  launch(queue, resolve_kernel, ceil_div(job.indices.count, kThreads), job);
-}
 
 template <>
 void run(const job::Gather& job, const Queue& queue) {
   const bool flat = all_flat(job.input, job.background.view);
-  if (flat && job.inner * job.element_size >= tuning::kWideRowBytes)
+  if (flat && job.inner * job.element_size >= job.kWideRowBytes)
     return gather_wide_rows(job, queue);
   if (const int rows = flat ? rows_to_stage(job) : 0) return gather_staged(job, rows, queue);
   with_element(job.element_size, [&](auto element) {

@@ -2,48 +2,12 @@
 // list, and each thread some of their columns. So all teams stream about as many rows, however the
 // sizes of the groups vary.
 #include "empty_groups.h"
-#include "terms.cuh"
+#include "results.cuh"
 
 namespace torchmask::cuda {
 namespace {
 
 using Job = job::Reduce;
-
-enum class Kind { kSum, kExtreme, kGated };
-
-template <class F>
-__device__ F combine(Kind kind, bool is_max, F a, F b) {
-  if (kind != Kind::kExtreme) return plus(a, b);
-#if __CUDA_ARCH__ >= 800
-  if constexpr (std::is_same_v<F, float>) {  // A third of the instructions.
-    asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p max.NaN.f32 %0, %0, %1; @!p min.NaN.f32 %0, %0, "
-        "%1; }"
-        : "+f"(a)
-        : "f"(b), "r"(int{is_max}));
-    return a;
-  }
-#endif
-  return extreme(is_max, a, b);
-}
-
-// Floats share one reciprocal. A correction by the remainder then rounds each quotient as a
-// division would (Markstein, 1990), in a fraction of its code.
-template <class F, int N>
-__device__ void divide(F (&sums)[N], int64_t count) {
-  const float divisor = count, reciprocal = __frcp_rn(divisor);
-#pragma unroll
-  for (F& sum : sums) {
-    if constexpr (std::is_same_v<F, float>) {
-      const float rough = sum * reciprocal;
-      sum = isfinite(rough) ? fmaf(fmaf(-rough, divisor, sum), reciprocal, rough) : rough;
-    } else {
-      sum = mean_of(sum, count);
-    }
-  }
-}
-
-template <class Type, int N>
-constexpr int kPieces = kPerVector<BitsOf<Type>> / N;
 
 // One thread's columns of one group after another. Id is the type of the job's lists.
 template <class Type, int N, Kind kKind, class Id>
@@ -181,19 +145,7 @@ class Reducer {
   }
 
   __device__ void write(int64_t row, int64_t length) {
-    if (row == kNoRow) return;
-    const int64_t start = (o_ * job_.segments.rows + row) * job_.terms.inner;
-    if (!kGated && job_.includes_base) {
-      const Elements base = columns_.template load<Type>(job_.base, start);
-      fold([&](int e) { return base[e]; });
-    }
-    if (kKind == Kind::kSum && job_.reduction == Reduction::kMean)
-      divide(state_, length + job_.includes_base);
-    if (sizeof(BitsOf<Type>) < sizeof(F) && job_.writes_accumulators) {
-      columns_.store(job_.output, start, Own::template round<Accumulator<Type>>(state_));
-    } else {
-      columns_.store(job_.output, start, Own::template round<Type>(state_));
-    }
+    write_result<Type, kKind>(job_, columns_, o_, row, state_, length);
   }
 
   const Job& job_;

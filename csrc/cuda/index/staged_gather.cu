@@ -51,7 +51,6 @@ __global__ __launch_bounds__(kStageThreads) void staged_gather_kernel(const T* i
 int rows_to_stage(const job::Gather& job) {
   const int64_t count = job.indices.count, axis = job.indices.axis.value();
   if (job.outer == 1 || axis == 0 || job.inner > 1 || job.background.view.data) return 0;
-  if (job.indices.aligned) return 0;
   if (count < kStageThreads || count * tuning::kStagedGatherRatio < axis) return 0;
   // As many as fit the stage, and leave enough blocks to fill the GPU.
   return lesser(kStageBytes / (axis * job.element_size),

@@ -391,7 +391,10 @@ template <class Type, int kOutputs>
 bool launch_for_rank(const Job& job, const Queue& queue) {
   if (job.rank <= kRankTile) return launch_one_pass<Config<Type, kOutputs, 1>>(job, queue);
   if (job.rank <= 2 * kRankTile) return launch_one_pass<Config<Type, kOutputs, 2>>(job, queue);
-  return launch_one_pass<Config<Type, kOutputs, Job::kMaxRank / kRankTile>>(job, queue);
+  if constexpr (kOutputs == (kY | kW))
+    return false;  // That drops nothing, so cuBLAS takes it.
+  else
+    return launch_one_pass<Config<Type, kOutputs, Job::kMaxRank / kRankTile>>(job, queue);
 }
 
 }  // namespace one_pass

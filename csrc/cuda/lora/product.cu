@@ -37,7 +37,9 @@ struct Sums {
   Sums(PartialSums given, int64_t numel)
       : partial(given),
         numel(given.parts ? numel : 0),
-        shift(given.count > 4 * tuning::kPartialSums ? 2 : 0) {}
+        shift(given.count > 64 * tuning::kPartialSums  ? 5
+              : given.count > 4 * tuning::kPartialSums ? 2
+                                                       : 0) {}
 
   int64_t blocks() const { return ceil_div(numel << shift, kThreads); }
 

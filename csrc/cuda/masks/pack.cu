@@ -166,7 +166,7 @@ __global__ void assert_count_kernel(const job::AssertCount job) {
 // Writing straight to pinned memory answers sooner than the copy engine does.
 __global__ void post_counts_kernel(const job::PostCounts job) {
   for (int64_t i = threadIdx.x; i < job.n; i += blockDim.x)
-    job.host[i] = job.counts[i * job.stride];
+    job.host[i] = job.counts ? job.counts[i * job.stride] : 0;
 }
 
 void launch_pack(const MaskView& model, const Batch& batch, const Queue& queue) {

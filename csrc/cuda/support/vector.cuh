@@ -98,6 +98,36 @@ struct Vec {
 // contiguous. It selects overloads with no checks, for kernels that are bound by instructions.
 struct Whole {};
 
+// Calls body(e, offset) for elements [i, i + valid), with e known at compile time.
+template <int N, class Body>
+__device__ void for_each_offset(const Layout& layout, int64_t i, int valid, const Body& body) {
+  Run run{};
+#pragma unroll
+  for (int e = 0; e < N; ++e, run.offset += run.stride, --run.length) {
+    if (e >= valid) break;
+    if (run.length == 0) run = layout.run(i + e);
+    body(e, run.offset);
+  }
+}
+
+// For a vector that spans several runs. Their code is long, so each kernel has only one copy.
+template <class T, int N>
+__device__ __noinline__ Vec<T, N> load_across_runs(const T* data, const Layout& layout, int64_t i,
+                                                   int valid) {
+  T elements[N] = {};  // Apart, so that no load waits for another.
+  for_each_offset<N>(layout, i, valid, [&](int e, int64_t offset) { elements[e] = data[offset]; });
+  Vec<T, N> vec;
+#pragma unroll
+  for (int e = 0; e < N; ++e) vec.set(e, elements[e]);
+  return vec;
+}
+
+template <class T, int N>
+__device__ __noinline__ void store_across_runs(T* data, const Layout& layout, int64_t i, int valid,
+                                               Vec<T, N> vec) {
+  for_each_offset<N>(layout, i, valid, [&](int e, int64_t offset) { data[offset] = vec.get(e); });
+}
+
 // A typed View. Map is Layout for any strides, or Flat for contiguous memory.
 template <class T, class Map = Flat>
 struct Operand {
@@ -137,12 +167,8 @@ struct Operand {
       for (int e = 0; e < N; ++e) vec.set(e, e < valid ? p[e * run.stride] : T{});
       return vec;
     }
-#pragma unroll 1
-    for (int k = 0; k < valid; ++k) {
-      const T value = (*this)[i + k];
-#pragma unroll
-      for (int e = 0; e < N; ++e) vec.set(e, e == k ? value : vec.get(e));
-    }
+    if constexpr (!std::is_same_v<std::decay_t<Map>, Flat>)
+      vec = load_across_runs<T, N>(data, map, i, valid);
     return vec;
   }
 
@@ -159,13 +185,8 @@ struct Operand {
       }
       return;
     }
-#pragma unroll 1
-    for (int k = 0; k < valid; ++k) {
-      T value{};
-#pragma unroll
-      for (int e = 0; e < N; ++e) value = e == k ? vec.get(e) : value;
-      (*this)[i + k] = value;
-    }
+    if constexpr (!std::is_same_v<std::decay_t<Map>, Flat>)
+      store_across_runs(data, map, i, valid, vec);
   }
 
  private:

@@ -2,6 +2,7 @@
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
 #include "grouping.h"
+#include "pairs.h"
 
 namespace torchmask {
 
@@ -62,24 +63,16 @@ Tensor gather_kernel(const Tensor& input, const Tensor& index, const OptionalTen
                                IndexMode(mode), check);
   check_not_empty(checked.indices, op);
   const Axis axis(input.sizes(), dim, dims);
-  const Tensor own_sort = sort ? sort->contiguous() : Tensor();
+  const Constant constant = constant_of(fill, input.scalar_type());
+  const Order order(sort.value_or(Tensor()), axis.length);
   const auto copy = [&](const Indices& indices) {
-    if (output.numel() == 0) return;
-    const View source = view_of(input);
-    Widening wide(input.element_size(), axis.inner);
-    wide.allow_for(source);
-    const job::Gather job{wide.element_size(), axis.outer,
-                          wide.inner(),        indices,
-                          wide(source),        {{}, constant_of(fill, input.scalar_type())},
-                          output.data_ptr(),   order_in(own_sort, axis.length)};
-    backend.run(&job);
+    gather_into(backend, input, {dim, dims, along}, indices, constant, output, order.members);
   };
   // With nothing to copy, the indices must still be in range. Before many bytes, a GPU checks them
   // in a kernel of their own, so that the host waits only for that one.
   if (output.numel() == 0 || (backend.gpu() && checked.indices.fault &&
                               is_heavy(*backend.gpu(), output.nbytes(), index.numel()))) {
-    const Tensor rows = checked.to_ids(at::kLong);
-    checked.raise_if_bad(op, [&] { copy(resolved_indices(rows, axis.length)); });
+    checked.check_all(op, [&] { copy(checked.unreported()); });
   } else {
     copy(checked.indices);
     checked.raise_if_bad(op);

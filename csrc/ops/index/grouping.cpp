@@ -9,14 +9,18 @@ const decltype(group_by_offsets) group_by_offsets("_group_by_offsets");
 
 namespace {
 
-// Fills `sort`, which has room for `offsets` offsets: all of them, or none.
+// Fills `sort`, which has room for `offsets` offsets: all of them, or none. If it has room for no
+// more, the ids are sorted already.
 void sort_into(const Backend& backend, const Tensor& ids, int64_t size, const Tensor& sort,
                int64_t offsets) {
   const int64_t members = ids.numel();
-  const job::Sort job{members, size, integers_of(ids), integers_of(sort, offsets + members),
-                      integers_of(sort, offsets)};
-  const job::FindOffsets find{members, size, job.keys, integers_of(sort)};
-  if (members > 0) backend.run(&job);
+  job::FindOffsets find{members, size, integers_of(ids), integers_of(sort)};
+  if (sort.numel() > offsets) {
+    const job::Sort job{members, size, find.keys, integers_of(sort, offsets + members),
+                        integers_of(sort, offsets)};
+    backend.run(&job);
+    find.keys = job.keys;
+  }
   if (offsets > 0) backend.run(&find);
 }
 
@@ -65,30 +69,34 @@ std::tuple<Tensor, Tensor> group_by_offsets_kernel(const Tensor& offsets, SymInt
   if (sort.is_meta()) return {ids, sort};
   const Backend backend(offsets.device());
   const Tensor given = offsets.contiguous();
-  const Tensor mailbox = backend.raises(check) ? backend.mailbox(1) : Tensor();
-  int64_t* fault = mailbox.defined() ? new (mailbox.data_ptr()) int64_t{0} : nullptr;
+  const c10::DataPtr mailbox = backend.raises(check) ? backend.mailbox(8) : c10::DataPtr();
+  int64_t* fault = mailbox ? new (mailbox.get()) int64_t{0} : nullptr;
   const job::FindIds job{ids.numel(),       sort.numel() - 1, integers_of(given),
                          integers_of(sort), integers_of(ids), fault};
   backend.run(&job);
-  if (fault && backend.read_counts(fault, 0, 1)[0]) raise_for_offsets(op, given, job.members);
+  if (fault) backend.wait();
+  if (fault && *fault) raise_for_offsets(op, given, job.members);
   return {ids, sort};
 }
 
 }  // namespace
 
-Integers order_in(const Tensor& sort, int64_t size) {
-  return sort.defined() && sort.numel() > size + 1 ? integers_of(sort, size + 1) : Integers{};
+Order::Order(const Tensor& sort, int64_t size) {
+  if (!sort.defined() || sort.numel() <= size + 1) return;
+  sort_ = sort.contiguous();
+  members = integers_of(sort_, size + 1);
 }
 
-Grouping::Grouping(const Backend& backend, const Tensor& ids, const Tensor& sort, int64_t size)
+Grouping::Grouping(const Backend& backend, const Tensor& ids, const Tensor& sort, int64_t size,
+                   bool is_sorted)
     : segments{ids.numel(), size}, longest(ids.numel()), ids_(ids.contiguous()) {
   // The CPU goes from group to group, and a GPU along the members.
   const int64_t members = ids.numel();
   const int64_t offsets = sort.defined() || (!backend.gpu() && size <= members) ? size + 1 : 0;
-  sort_ =
-      sort.defined() ? sort.contiguous() : allocate(SymInt(offsets + 2 * members), ids.options());
+  sort_ = sort.defined() ? sort.contiguous()
+                         : allocate(SymInt(offsets + (is_sorted ? 0 : 2 * members)), ids.options());
   if (!sort.defined()) sort_into(backend, ids_, size, sort_, offsets);
-  segments.order = order_in(sort_, offsets - 1);
+  segments.order = Order(sort_, offsets - 1).members;
   segments.keys = segments.order.data ? integers_of(sort_, offsets + members) : integers_of(ids_);
   if (offsets > 0) segments.offsets = integers_of(sort_);
 }

@@ -63,16 +63,19 @@ CheckedIndices::CheckedIndices(const Backend& backend, const Tensor& index, at::
   const bool may_be_bad =
       mode != IndexMode::kClip && mode != IndexMode::kWrap && mode != IndexMode::kFill;
   if (may_be_bad && indices.count > 0 && backend.raises(check)) {
-    mailbox_ = backend.mailbox(sizeof(IndexFault) / sizeof(int64_t));
-    indices.fault = new (mailbox_.data_ptr()) IndexFault{};
+    mailbox_ = backend.mailbox(sizeof(IndexFault));
+    indices.fault = new (mailbox_.get()) IndexFault{};
   }
 }
 
 std::optional<std::string> CheckedIndices::find_bad_index(
     c10::function_ref<void()> meanwhile) const {
-  if (!indices.fault) meanwhile();
-  if (!indices.fault || !backend_.read_counts(&indices.fault->raised, 0, 1, meanwhile)[0])
-    return {};
+  if (indices.fault && !std::exchange(has_waited_, true)) {
+    backend_.wait(meanwhile);
+  } else if (meanwhile) {
+    meanwhile();
+  }
+  if (!indices.fault || !indices.fault->raised) return {};
   const int64_t index = indices.fault->index;
   return indices.type == IndexType::kUInt64 ? std::to_string(static_cast<uint64_t>(index))
                                             : std::to_string(index);
@@ -84,6 +87,30 @@ void CheckedIndices::raise_if_bad(std::string_view op, c10::function_ref<void()>
                     " is neither -1 nor one of ", indices.axis.value(), " groups");
   TORCH_CHECK_INDEX(!bad, op, ": index ", *bad, " is out of range for an axis of length ",
                     indices.axis.value());
+}
+
+void CheckedIndices::check_all(std::string_view op, c10::function_ref<void()> meanwhile) const {
+  const job::Resolve job{indices, {}};
+  if (indices.count > 0) backend_.run(&job);
+  raise_if_bad(op, meanwhile);
+}
+
+Indices CheckedIndices::unreported() const {
+  Indices quiet = indices;
+  quiet.is_checked = indices.fault;
+  quiet.fault = nullptr;
+  return quiet;
+}
+
+bool CheckedIndices::are_known_sorted(const Tensor& ids) const {
+  const Gpu* gpu = backend_.gpu();
+  if (ids.numel() < 2 || !indices.fault || (gpu && ids.numel() < gpu->tuning().long_sort))
+    return false;
+  const c10::DataPtr mailbox = backend_.mailbox(sizeof(int64_t));
+  const job::FindDescent job{ids.numel(), integers_of(ids), new (mailbox.get()) int64_t{0}};
+  backend_.run(&job);
+  find_bad_index();
+  return !*job.found;
 }
 
 Tensor CheckedIndices::to_ids(ScalarType dtype) const {

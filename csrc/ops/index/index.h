@@ -26,8 +26,8 @@ Integers integers_of(const Tensor& tensor, int64_t first = 0);
 
 // Indices that have been resolved already: each is a row of an axis of this length, or kNoRow.
 inline Indices resolved_indices(const Tensor& rows, int64_t length) {
-  return {rows.const_data_ptr(), IndexType::kInt64, rows.numel(),
-          IndexMode::kFill,      Divider(length),   nullptr};
+  const IndexType type = rows.scalar_type() == at::kInt ? IndexType::kInt32 : IndexType::kInt64;
+  return {rows.const_data_ptr(), type, rows.numel(), IndexMode::kFill, Divider(length), nullptr};
 }
 
 // A job's Indices, with the memory that holds them and receives a bad one.
@@ -36,10 +36,21 @@ class CheckedIndices {
   CheckedIndices(const Backend& backend, const Tensor& index, at::IntArrayRef block,
                  OptionalDim along, IndexMode mode, bool check);
 
-  // Call these after the job has been enqueued. If bad indices are to be raised, they sync. The
-  // jobs that `meanwhile` enqueues keep the GPU busy.
-  std::optional<std::string> find_bad_index(c10::function_ref<void()> meanwhile = [] {}) const;
-  void raise_if_bad(std::string_view op, c10::function_ref<void()> meanwhile = [] {}) const;
+  // Call these after the job has been enqueued. If bad indices are to be raised, the first call
+  // syncs. The jobs that `meanwhile` enqueues keep the GPU busy.
+  std::optional<std::string> find_bad_index(c10::function_ref<void()> meanwhile = {}) const;
+  void raise_if_bad(std::string_view op, c10::function_ref<void()> meanwhile = {}) const;
+
+  // The same, with a job that does nothing else.
+  void check_all(std::string_view op, c10::function_ref<void()> meanwhile = {}) const;
+
+  // For a job that may outlive the mailbox, after another has checked them. To it, a bad index is
+  // no row.
+  Indices unreported() const;
+
+  // Whether the ids that were made of them are sorted. It finds out only if a sort would take long,
+  // and the check is going to sync anyway.
+  bool are_known_sorted(const Tensor& ids) const;
 
   // Enqueues the job that makes ids of them.
   Tensor to_ids(ScalarType dtype) const;
@@ -48,7 +59,9 @@ class CheckedIndices {
 
  private:
   const Backend& backend_;
-  Tensor index_, mailbox_;
+  Tensor index_;
+  c10::DataPtr mailbox_;
+  mutable bool has_waited_ = false;
 };
 
 }  // namespace torchmask

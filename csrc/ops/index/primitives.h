@@ -19,6 +19,23 @@ namespace torchmask {
 
 using OptionalDim = std::optional<int64_t>;
 
+// The dims that an index runs over.
+struct Span {
+  int64_t dim, dims = 1;
+  OptionalDim along;
+};
+
+// The rows of a tensor that an index names.
+struct Address {
+  Tensor index;
+  int64_t mode;
+  Span span;
+};
+
+// A reduction skips the sort, where it may, if its rows are narrower than this. It decides which
+// operators a compiler sees, so it is the same on every device.
+constexpr int64_t kUnsortedRowBytes = 64;
+
 // The mode in which ids are read.
 constexpr auto kResolved = static_cast<int64_t>(IndexMode::kFill);
 
@@ -31,6 +48,11 @@ extern const Operator<Tensor(const Tensor& index, SymInt length, int64_t mode, b
 extern const Operator<Tensor(const Tensor& index, Shape block, OptionalDim along, int64_t mode,
                              ScalarType dtype, bool check, std::string_view op)>
     to_ids;
+
+// The same for a vector, with kNoRow for each id that a later one repeats.
+extern const Operator<Tensor(const Tensor& index, SymInt length, int64_t mode, ScalarType dtype,
+                             bool check, std::string_view op)>
+    last_ids;
 
 // These two return ids and their sort.
 extern const Operator<std::tuple<Tensor, Tensor>(const Tensor& index, SymInt size, ScalarType dtype,
@@ -57,20 +79,26 @@ extern const Operator<Tensor(const Tensor& input, const Tensor& index, const Opt
                              std::string_view op)>
     sum_rows;
 
+// The same for any Reduction. A row that no index names keeps the base's values.
+extern const Operator<Tensor(const Tensor& input, const Tensor& index, const Tensor& base,
+                             int64_t dim, int64_t dims, OptionalDim along, int64_t mode,
+                             int64_t reduction, bool includes_base, bool check,
+                             std::string_view op)>
+    reduce_rows;
+
 // A gather of rows with embedding's gradient. `padding` is a row or kNoRow.
 extern const Operator<Tensor(const Tensor& weight, const Tensor& index, int64_t mode, bool check,
                              int64_t padding, bool scale_grad_by_freq, bool sparse)>
     embed;
 
-// `base`, with slice j of `values` at row ids[j] along `dim`. The last of several wins.
+// `base`, with slice j of `values` at row ids[j] along `dim`. No two ids name one row.
 extern const Operator<Tensor(const Tensor& base, int64_t dim, const Tensor& ids,
                              const Tensor& values)>
     put_rows;
 
-// These two are for a contiguous target that can_write_directly. Only the first has a derivative.
-void sum_rows_in_place(const Tensor& target, const Tensor& input, const Tensor& index, int64_t dim,
-                       int64_t dims, OptionalDim along, int64_t mode, bool deterministic,
-                       bool check, std::string_view op);
+// These two are for a target that can_write_directly. Only the first has a derivative.
+void sum_rows_in_place(const Tensor& target, const Tensor& input, const Address& at,
+                       bool deterministic, bool check, std::string_view op);
 void put_rows_in_place(const Tensor& target, int64_t dim, const Tensor& ids, const Tensor& values);
 
 // The narrowest dtype for the ids and the sort of these many members and groups.

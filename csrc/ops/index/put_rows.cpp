@@ -1,28 +1,36 @@
-// The primitive that copies slices to the rows that ids name.
-#include <ATen/ops/arange.h>
-
+// The primitives that copy slices to the rows that an index names.
 #include "../support/autograd.h"
 #include "../support/in_place.h"
-#include "grouping.h"
+#include "pairs.h"
 
 namespace torchmask {
 
+const decltype(last_ids) last_ids("_last_ids");
 const decltype(put_rows) put_rows("_put_rows");
 
 namespace {
 
-void put_into(const Tensor& output, int64_t dim, const Tensor& ids, const Tensor& values) {
-  if (values.numel() == 0) return;
-  const Backend backend(output.device());
-  const Axis axis(output.sizes(), dim, 1);
-  const Grouping grouping(backend, ids, {}, axis.length);
-  const View source = view_of(values);
-  Widening wide(output.element_size(), axis.inner);
-  wide.allow_for(source);
-  wide.allow_for(view_of(output));
-  const job::CopyLast job{wide.element_size(), axis.outer,   wide.inner(),
-                          grouping.segments,   wide(source), output.data_ptr()};
-  backend.run(&job);
+Tensor last_ids_kernel(const Tensor& index, SymInt length, int64_t mode, ScalarType dtype,
+                       bool check, std::string_view op) {
+  Tensor output = allocate(index.sym_numel(), index.options().dtype(dtype));
+  if (output.is_meta() || output.numel() == 0) return output;
+  const Backend backend(index.device());
+  const int64_t members = output.numel(), size = length.expect_int();
+  const CheckedIndices checked(backend, index, size, {}, IndexMode(mode), check);
+  const Tensor ids = checked.to_ids(dtype);
+  checked.raise_if_bad(op, [&] {
+    const Tensor slots = allocate(SymInt(LastOfEach::capacity_for(members, size)), ids.options());
+    const job::KeepLast job{{members, size, integers_of(ids), integers_of(slots), slots.numel()},
+                            integers_of(output)};
+    backend.run(&job);
+  });
+  return output;
+}
+
+void put_into(const Tensor& output, int64_t dim, const Tensor& given_ids, const Tensor& values) {
+  const Tensor ids = given_ids.contiguous();
+  put_pairs(Backend(output.device()), output, {dim}, resolved_indices(ids, output.size(dim)),
+            values);
 }
 
 Tensor put_rows_kernel(const Tensor& base, int64_t dim, const Tensor& ids, const Tensor& values) {
@@ -31,29 +39,17 @@ Tensor put_rows_kernel(const Tensor& base, int64_t dim, const Tensor& ids, const
   return output;
 }
 
-// The ids, with kNoRow for each that a later one repeats.
-Tensor winning_ids(const Tensor& ids, const SymInt& size) {
-  const Tensor members = at::arange(ids.sym_numel(), ids.options());
-  const Tensor winners = put_rows(expanded_zeros(size, ids.options()), 0, ids, members);
-  return ids.where(
-      gather(winners, ids, {}, 0, 1, {}, kResolved, 0, false, "index_copy").eq(members), kNoRow);
-}
-
 Tensor put_rows_autograd(const Tensor& base, int64_t dim, const Tensor& ids, const Tensor& values) {
   return differentiable(
       "PutRows", {base, values}, ids, [&] { return put_rows(base, dim, ids, values); },
       [&](const Tensors& t) { return put_rows(t[0], dim, ids, t[1]); },
-      [dim](const Gradient& g) {
+      [dim](const Gradient& g) -> Tensors {
         const Tensor grad = g.of_result(), rows = g.saved[0];
         const ShapeVector shape = replace_dims(grad.sym_sizes(), dim, 1, rows.sym_numel());
-        Tensors grads(2);
-        if (g.wanted[0])
-          grads[0] = put_rows(grad, dim, rows, expanded_zeros(shape, grad.options()));
-        if (g.wanted[1]) {
-          grads[1] = gather(grad, winning_ids(rows, grad.sym_size(dim)), {}, dim, 1, {}, kResolved,
-                            0, false, "index_copy");
-        }
-        return grads;
+        return {g.wanted[0] ? put_rows(grad, dim, rows, expanded_zeros(shape, grad.options()))
+                            : Tensor(),
+                g.wanted[1] ? gather(grad, rows, {}, dim, 1, {}, kResolved, 0, false, "index_copy")
+                            : Tensor()};
       });
 }
 
@@ -65,6 +61,10 @@ void put_rows_in_place(const Tensor& target, int64_t dim, const Tensor& ids, con
 }
 
 TORCH_LIBRARY_FRAGMENT(torchmask, library) {
+  define_primitive(library,
+                   "_last_ids(Tensor index, SymInt length, int mode, ScalarType dtype, bool check, "
+                   "str op) -> Tensor",
+                   last_ids_kernel);
   define_primitive(library, "_put_rows(Tensor base, int dim, Tensor ids, Tensor values) -> Tensor",
                    put_rows_kernel, put_rows_autograd);
 }

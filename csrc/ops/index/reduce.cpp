@@ -91,8 +91,7 @@ Tensor reduce_kernel(Maybe values, Maybe weights, Maybe base, SymInt size, int64
     terms.reduce(backend, grouping, Reduction(reduction), or_undefined(base), includes_base,
                  output);
   } else {
-    const Tensor sort = sources.sort.defined() ? sources.sort.contiguous() : Tensor();
-    terms.list(backend, output.size(1), order_in(sort, model.size(1)), {}, {}, output);
+    terms.list(backend, output.size(1), Order(sources.sort, model.size(1)).members, {}, {}, output);
   }
   return output;
 }
@@ -110,11 +109,9 @@ Tensor dot_kernel(const Tensor& by_group, const Tensor& by_source, const Links& 
   const int64_t parts =
       ceil_div(inner * (by_source.is_complex() ? 2 : 1), job::ListTerms::kPartWidth);
   const Tensor dots = outer * parts == 1 ? output : allocate({outer, members, parts}, options);
-  const Tensor sort = side.sort.defined() ? side.sort.contiguous() : Tensor();
+  const Order order(side.sort, (by_groups ? by_group : by_source).size(1));
   Terms(dtype, outer, inner, by_source, links.sources.ids, {}, links.gate)
-      .list(Backend(output.device()), members,
-            order_in(sort, (by_groups ? by_group : by_source).size(1)), links.groups.ids, by_group,
-            dots);
+      .list(Backend(output.device()), members, order.members, links.groups.ids, by_group, dots);
   return dots.is_same(output) ? output : dots.sum(at::IntArrayRef{0, 2});
 }
 
@@ -249,23 +246,26 @@ Tensor reduce(const Tensor& values, const Tensor& weights, const Links& links, c
     return gather(values, links.sources.ids, if_defined(links.sources.sort), 1, 1, {}, kResolved, 0,
                   false, "take");
   }
-  const Tensor result =
+  return free_to_change(
       call_over(reduce_op, links, OptionalTensor(values), if_defined(weights), if_defined(base),
-                size, static_cast<int64_t>(reduction), includes_base);
-  // The derivative of a maximum keeps the result, which the caller is free to change.
-  return !is_sum(reduction) && (requires_grad(result) || is_transforming()) ? result.clone()
-                                                                            : result;
+                size, static_cast<int64_t>(reduction), includes_base),
+      reduction);
 }
 
-void reduce_in_place(const Tensor& target, const Tensor& values, const Tensor& weights,
-                     const Tensor& ids, int64_t size, Reduction reduction, bool includes_target) {
+Tensor free_to_change(const Tensor& result, Reduction reduction) {
+  const bool is_saved = !is_sum(reduction) && (requires_grad(result) || is_transforming());
+  return is_saved ? result.clone() : result;
+}
+
+void add_weighted_in_place(const Tensor& target, const Tensor& values, const Tensor& weights,
+                           const Tensor& ids, int64_t size) {
   if (target.numel() == 0) return;
   const at::AutoDispatchBelowADInplaceOrView below;
   const Backend backend(target.device());
   const Terms terms(target.scalar_type(), values.size(0), values.size(2), values, {}, weights);
   const Grouping grouping(backend, ids, {}, size);
   mark_changed(target);
-  terms.reduce(backend, grouping, reduction, target, includes_target, target);
+  terms.reduce(backend, grouping, Reduction::kSum, target, true, target);
 }
 
 Reduction reduction_named(const char* op, std::string_view name, ScalarType dtype) {

@@ -29,8 +29,11 @@ Tensor reduce(const Tensor& values, const Tensor& weights, const Links& links, c
               bool includes_base = false);
 
 // For a contiguous target that can_write_directly, of any shape, where no derivative is needed.
-void reduce_in_place(const Tensor& target, const Tensor& values, const Tensor& weights,
-                     const Tensor& ids, int64_t size, Reduction reduction, bool includes_target);
+void add_weighted_in_place(const Tensor& target, const Tensor& values, const Tensor& weights,
+                           const Tensor& ids, int64_t size);
+
+// The result of a reduction, or a copy of it if its derivative keeps it, as that of a maximum does.
+Tensor free_to_change(const Tensor& result, Reduction reduction);
 
 // Raises unless the name is known, and suits the dtype.
 Reduction reduction_named(const char* op, std::string_view name, ScalarType dtype);

@@ -6,24 +6,18 @@
 #include "../support/fill_value.h"
 #include "../support/in_place.h"
 #include "reduce.h"
+#include "reduce_into.h"
 
 namespace torchmask {
 namespace {
 
 Tensor with_a_dim(const Tensor& tensor) { return tensor.dim() == 0 ? tensor.unsqueeze(0) : tensor; }
 
-// The rows of a tensor that an index names, in the terms of the primitives.
-struct Address {
-  Tensor index;
-  int64_t mode, dim, dims = 1;
-  OptionalDim along;
-};
-
 Address vector_address(const char* op, const Tensor& input, int64_t dim, const Tensor& index,
                        bool check) {
   const Lookup lookup(op, "index", index, input, input.sym_size(dim), IndexMode::kRaiseIfNegative,
                       check);
-  return {lookup.index, lookup.mode, dim};
+  return {lookup.index, lookup.mode, {dim}};
 }
 
 // For an index with the input's shape but for `dim`. The leading and trailing dims along which it
@@ -39,9 +33,7 @@ Address aligned_address(const char* op, const Tensor& input, int64_t dim, Tensor
   int64_t first = 0;
   for (; first < dim && is_expanded(0); ++first) index = index.select(0, 0);
   Address address = vector_address(op, input, dim, index, check);
-  address.dim = first;
-  address.dims = index.dim();
-  if (index.dim() > 1) address.along = dim - first;
+  address.span = {first, index.dim(), index.dim() > 1 ? OptionalDim(dim - first) : std::nullopt};
   return address;
 }
 
@@ -82,8 +74,8 @@ Tensor gather_aligned(const Tensor& given, int64_t dim, const Tensor& given_inde
   const Tensor input = with_a_dim(given), index = with_a_dim(given_index);
   check_fits(op, index, "input", input, dim);
   const Address at = aligned_address(op, input, dim, index, check);
-  const Tensor result = gather(corner(input, index, dim), at.index, {}, at.dim, at.dims, at.along,
-                               at.mode, 0, check, op);
+  const Tensor result = gather(corner(input, index, dim), at.index, {}, at.span.dim, at.span.dims,
+                               at.span.along, at.mode, 0, check, op);
   return given_index.dim() == 0 ? at::_unsafe_view(result, {}) : result;
 }
 
@@ -94,44 +86,66 @@ struct Combination {
   Tensor alpha;  // Optional: a 0-dim accumulator.
 };
 
+// By the general reduction, whose derivatives make no row for each member.
+Tensor reduce_by_ids(const char* op, const Tensor& input, const Address& at, const Tensor& source,
+                     const Combination& how, bool check, bool in_place) {
+  const auto [dim, dims, along] = at.span;
+  const Shape shape = input.sym_sizes(), block = shape.slice(dim, dims);
+  const SymInt members = at.index.sym_numel(), size = product(block);
+  const SymInt outer = product(shape.slice(0, dim)), inner = product(shape.slice(dim + dims));
+  const Tensor ids = to_ids(at.index, block, along, at.mode, id_dtype(members, size), check, op);
+  const Tensor values = source.reshape_symint({outer, members, inner});
+  const Tensor weights = how.alpha.defined() ? how.alpha.expand_symint(members) : Tensor();
+  if (in_place) {
+    add_weighted_in_place(input, values, weights, ids, size.expect_int());
+    return input;
+  }
+  const Tensor base = input.reshape_symint({outer, size, inner});
+  return at::_unsafe_view_symint(
+      reduce(values, weights, {{ids}}, size, *how.reduction, base, how.includes_input), shape);
+}
+
 // Returns `input` when it has changed that in place.
 Tensor write_rows(const char* op, const Tensor& input, const Address& at, const Tensor& source,
                   const Combination& how, bool check, bool in_place) {
+  const auto [dim, dims, along] = at.span;
   const bool is_plain_sum =
       how.reduction == Reduction::kSum && how.includes_input && !how.alpha.defined();
   const bool direct = in_place && can_write_directly(op, input, {source, at.index}) &&
-                      input.is_contiguous() && (is_plain_sum || !requires_grad({input, source}));
+                      (is_plain_sum || !requires_grad({input, source}));
   const auto finish = [&](const Tensor& result) { return in_place ? input.copy_(result) : result; };
-  const Shape shape = input.sym_sizes(), block = shape.slice(at.dim, at.dims);
-  if (is_plain_sum && direct) {
-    sum_rows_in_place(input, source, at.index, at.dim, at.dims, at.along, at.mode, false, check,
-                      op);
-    return input;
+  if (!how.reduction) {
+    const SymInt size = input.sym_size(dim);
+    const Tensor ids =
+        last_ids(at.index, size, at.mode, id_dtype(at.index.sym_numel(), size), check, op);
+    if (direct) put_rows_in_place(input, dim, ids, source);
+    return direct ? input : finish(put_rows(input, dim, ids, source));
   }
   if (is_plain_sum) {
-    return finish(sum_rows(source, at.index, {}, input, shape, at.dim, at.dims, at.along, at.mode,
-                           false, check, op));
+    if (direct) sum_rows_in_place(input, source, at, false, check, op);
+    return direct ? input
+                  : finish(sum_rows(source, at.index, {}, input, input.sym_sizes(), dim, dims,
+                                    along, at.mode, false, check, op));
   }
-
-  const SymInt members = at.index.sym_numel(), size = product(block);
-  const Tensor ids = to_ids(at.index, block, at.along, at.mode, id_dtype(members, size), check, op);
-  if (!how.reduction && direct) put_rows_in_place(input, at.dim, ids, source);
-  if (!how.reduction) return direct ? input : finish(put_rows(input, at.dim, ids, source));
-
-  const SymInt outer = product(shape.slice(0, at.dim)),
-               inner = product(shape.slice(at.dim + at.dims));
-  const Tensor values = source.reshape_symint({outer, members, inner});
-  const Tensor weights = how.alpha.defined() ? how.alpha.expand_symint(members) : Tensor();
+  if (how.alpha.defined()) {
+    if (direct && input.is_contiguous())
+      return reduce_by_ids(op, input, at, source, how, check, true);
+    return finish(reduce_by_ids(op, input, at, source, how, check, false));
+  }
   if (direct) {
-    reduce_in_place(input, values, weights, ids, size.expect_int(), *how.reduction,
-                    how.includes_input);
+    const at::AutoDispatchBelowADInplaceOrView below;
+    ReduceInto{input, input, source, at, *how.reduction, how.includes_input}.run(check, op);
     return input;
   }
   // The derivative of a maximum needs the input as it was.
   const bool is_saved = in_place && !is_sum(*how.reduction) && how.includes_input;
-  const Tensor base = (is_saved ? input.clone() : input).reshape_symint({outer, size, inner});
-  return finish(at::_unsafe_view_symint(
-      reduce(values, weights, {{ids}}, size, *how.reduction, base, how.includes_input), shape));
+  const Tensor base = is_saved ? input.clone() : input;
+  if (!are_narrow(input, product(input.sym_sizes().slice(dim + dims))))
+    return finish(reduce_by_ids(op, base, at, source, how, check, false));
+  const Tensor result =
+      reduce_rows(source, at.index, base, dim, dims, along, at.mode,
+                  static_cast<int64_t>(*how.reduction), how.includes_input, check, op);
+  return in_place ? input.copy_(result) : free_to_change(result, *how.reduction);
 }
 
 void check_source(const char* op, const char* name, const Tensor& source, const Tensor& input) {
@@ -191,6 +205,12 @@ Tensor index_copy(const Tensor& input, int64_t dim, const Tensor& index, const T
   return write_slices(op, input, dim, index, source, {}, check, kInPlace);
 }
 
+// index_copy along dim 0 for checked ids, of which -1 is skipped. It serves embedding's max_norm.
+template <bool kInPlace>
+Tensor put_ids(const Tensor& input, const Tensor& ids, const Tensor& source) {
+  return write_rows("embedding", input, {ids, kResolved, {0}}, source, {}, false, kInPlace);
+}
+
 Tensor scatter(const char* op, const Tensor& given, int64_t dim, const Tensor& given_index,
                const Tensor& given_source, std::string_view name, bool includes_input, bool check,
                bool in_place) {
@@ -245,6 +265,7 @@ TORCH_LIBRARY_FRAGMENT(torchmask, library) {
       library, "index_add", "int dim, Tensor index, Tensor source, Scalar alpha, bool check");
   define_writers<index_copy<false>, index_copy<true>>(
       library, "index_copy", "int dim, Tensor index, Tensor source, bool check");
+  define_writers<put_ids<false>, put_ids<true>>(library, "put_ids", "Tensor ids, Tensor source");
   define_writers<scatter_add<false>, scatter_add<true>>(
       library, "scatter_add", "int dim, Tensor index, Tensor src, bool check");
   define_writers<scatter_reduce<false>, scatter_reduce<true>>(

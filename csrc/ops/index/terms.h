@@ -38,9 +38,6 @@ class Terms {
   void list(const Backend& backend, int64_t members, Integers order, const Tensor& ids,
             const Tensor& factors, const Tensor& output);
 
-  // As job::AddRows.
-  void add(const Backend& backend, const Indices& indices, const Tensor& output) const;
-
  private:
   job::Rows hold_rows(const Tensor& tensor);
   job::Weights hold_weights(const Tensor& weights);

@@ -47,6 +47,24 @@ Tensor product_kernel(const Tensor& a, const Tensor& b, const OptionalTensor& bi
   return output;
 }
 
+bool needs_no_derivative(const Factors& factors, const Tensor& seed) {
+  return !requires_grad(factors) && !factors[kX].is_meta() &&
+         (!seed.defined() || holds_its_values(seed)) &&
+         std::all_of(factors.begin(), factors.end(), holds_its_values);
+}
+
+// By x and by w, in one pass that makes the mask once.
+std::pair<Tensor, Tensor> both_gradients(const Factors& factors, const Tensor& seed, double p,
+                                         ScalarType compute) {
+  const at::AutoDispatchBelowADInplaceOrView below;
+  const auto& [x, w, y] = factors;
+  const Tensor x_grad = allocate(x.sym_sizes(), x.options()),
+               w_grad = allocate(w.sym_sizes(), w.options());
+  Products{as_matrix(x), w, as_matrix(y), as_matrix(x_grad), w_grad, {}, {}, {}, seed, p}.run(
+      compute);
+  return {x_grad, w_grad};
+}
+
 // The gradient by either factor is the same product, with the result's gradient in its place.
 Tensor product_autograd(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
                         const OptionalTensor& seed, double p, int64_t result, ScalarType compute,
@@ -64,6 +82,11 @@ Tensor product_autograd(const Tensor& a, const Tensor& b, const OptionalTensor& 
       },
       [=](const Gradient& g) -> Tensors {
         const Factors factors = factors_of(g.saved[0], g.saved[1], result, g.of_result());
+        if (result == kY && g.wanted[0] && g.wanted[1] &&
+            needs_no_derivative(factors, g.saved[2])) {
+          auto [x_grad, w_grad] = both_gradients(factors, g.saved[2], p, compute);
+          return {x_grad, w_grad, g.wanted[2] ? g.of_result() : Tensor()};
+        }
         const auto by = [&](int input, int factor) {
           if (!g.wanted[input]) return Tensor();
           return dropout_product(factors[first_other(factor)], factors[second_other(factor)], {},

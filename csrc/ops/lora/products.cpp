@@ -22,6 +22,15 @@ struct Sizes {
   int64_t tokens, features, rank;
 };
 
+// Whether a large product should simply be dropout and matrix products. With few features, the
+// dropped copy is no larger than a few outputs. And those products read a transposed x in place.
+bool is_plain(const Products& p, const Sizes& sizes) {
+  constexpr int64_t kLarge = 1 << 18, kFewFeatures = 128, kFeaturesPerRank = 8;
+  if (sizes.tokens * sizes.features < kLarge) return false;
+  return sizes.features < greater(kFewFeatures, kFeaturesPerRank * sizes.rank) ||
+         (p.x.defined() && p.x.stride(0) == 1 && !p.x.is_contiguous());
+}
+
 Tensor cast(const Tensor& tensor, ScalarType dtype) {
   return tensor.defined() && tensor.scalar_type() != dtype ? tensor.to(dtype) : tensor;
 }
@@ -92,18 +101,22 @@ void run_fused(const Gpu& gpu, const Products& p, const Sizes& sizes, ScalarType
 // With a narrow weight the CPU goes by blocks of tokens, in float, so that dropped and widened
 // values never leave the cache.
 void run_in_blocks(const Products& p, const Sizes& sizes, ScalarType compute) {
-  const bool blocked = (p.x.defined() ? p.x : p.y).is_cpu() && sizes.rank <= Job::kMaxRank;
+  const bool blocked =
+      (p.x.defined() ? p.x : p.y).is_cpu() && sizes.rank <= Job::kMaxRank && !is_plain(p, sizes);
   const int64_t cached = cpu::tuning::kProductElements * at::get_num_threads();
   const int64_t block = blocked ? greater<int64_t>(16, cached / sizes.features) : sizes.tokens;
   const ScalarType work = blocked ? c10::promoteTypes(compute, at::kFloat) : compute;
   const auto ready = [&](const Tensor& factor) { return cast(cast(factor, compute), work); };
   const Tensor w = ready(p.w), bias = ready(p.bias), w_sum = target_for(p.w_out, work);
+  // The products apply dropout's scale, so that a dropped copy rounds nothing.
+  const double scaling = p.p < 1 ? p.scaling / (1 - p.p) : p.scaling;
 
   for (int64_t t = 0; t < sizes.tokens; t += block) {
     const auto rows = [&](const Tensor& matrix) {
       return matrix.defined() && block < sizes.tokens ? matrix.slice(0, t, t + block) : matrix;
     };
-    const DropoutPlan plan = DropoutPlan::standard(p.p, {sizes.features, 1}, t * sizes.features);
+    DropoutPlan plan = DropoutPlan::standard(p.p, {sizes.features, 1}, t * sizes.features);
+    plan.scale = 1;
     const Tensor y = ready(rows(p.y));
     Tensor x = rows(p.x);
     if (x.defined() && c10::promoteTypes(x.scalar_type(), compute) != compute) x = x.to(compute);
@@ -113,14 +126,13 @@ void run_in_blocks(const Products& p, const Sizes& sizes, ScalarType compute) {
     if (p.y_out.defined()) {
       const Tensor output = rows(p.y_out);
       Tensor target = target_for(output, work);
-      at::addmm_out(target, bias.defined() ? bias : target, x, w.t(), int{bias.defined()},
-                    p.scaling);
+      at::addmm_out(target, bias.defined() ? bias : target, x, w.t(), int{bias.defined()}, scaling);
       deliver(output, target);
     }
-    if (p.w_out.defined()) w_sum.addmm_(y.t(), x, /*beta=*/int{t > 0}, p.scaling);
+    if (p.w_out.defined()) w_sum.addmm_(y.t(), x, /*beta=*/int{t > 0}, scaling);
     if (p.x_out.defined()) {
       const Tensor output = rows(p.x_out), target = target_for(output, work);
-      target.addmm_(y, w, /*beta=*/0, p.scaling);
+      target.addmm_(y, w, /*beta=*/0, scaling);
       if (p.seed.defined()) apply_dropout_in_place(target, p.seed, plan);
       deliver(output, target, rows(p.addend));
     }
@@ -141,7 +153,7 @@ void Products::run(ScalarType compute) const {
   }
   const Backend backend((x.defined() ? x : y).device());
   const Gpu* gpu = backend.gpu();
-  if (gpu && compute != at::kDouble && gpu->has_tf32() &&
+  if (gpu && compute != at::kDouble && gpu->has_tf32() && !is_plain(*this, sizes) &&
       sizes.rank <= (seed.defined() ? Job::kMaxRank : gpu->tuning().undropped_rank)) {
     run_fused(*gpu, *this, sizes, compute);
   } else {

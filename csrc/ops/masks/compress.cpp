@@ -1,5 +1,5 @@
 // The primitives that give one output for each true of a mask.
-#include "../index/index.h"
+#include "../index/pairs.h"
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
 #include "primitives.h"
@@ -83,9 +83,7 @@ Tensor compress_kernel(const Tensor& input, const Tensor& packed, int64_t dim, i
     if (!rows.defined()) list_rows(axis.length, *size);
     Indices indices = resolved_indices(rows, axis.length);
     indices.count = output.size(dim);
-    const job::Gather job{wide.element_size(), axis.outer,     wide.inner(),     indices,
-                          wide(source),        {{}, constant}, output.data_ptr()};
-    backend.run(&job);
+    gather_into(backend, input, {dim, dims}, indices, constant, output);
   }
   return output;
 }

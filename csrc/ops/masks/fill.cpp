@@ -10,22 +10,46 @@ const decltype(fill) fill("_fill");
 
 namespace {
 
-void run_fill(const Tensor& input, const Tensor& given_mask, Shape mask_shape, const Scalar& number,
+// The kernel takes bytes only if it reads them in the order of their memory. Others are packed in
+// that order first, since bits are cheaper to read in any other.
+class ReadyMask {
+ public:
+  ReadyMask(const Tensor& mask, Shape mask_shape, at::IntArrayRef shape, at::IntArrayRef order)
+      : held_(is_packed(mask) ? mask.contiguous() : mask),
+        view_(mask_view(held_, is_packed(mask) ? OptionalShape(mask_shape) : std::nullopt, shape,
+                        order)) {
+    if (is_packed(mask) || view_.layout.is_flat()) return;
+    const at::DimVector own_order = memory_order(mask.expand(shape));
+    const Tensor in_order =
+        own_order.empty() ? mask.expand(shape) : mask.expand(shape).permute(own_order);
+    held_ = pack(in_order, std::nullopt, in_order.sym_sizes());
+    at::DimVector strides(shape.size());
+    for (int64_t k = shape.size() - 1, stride = 1; k >= 0; stride *= in_order.size(k--))
+      strides[own_order.empty() ? k : own_order[k]] = stride;
+    view_ = {{packed_view(held_, in_order.numel()).words(), layout_of(shape, strides, order)}};
+  }
+
+  const MaskView& view() const { return view_; }
+
+ private:
+  Tensor held_;
+  MaskView view_;
+};
+
+void run_fill(const Tensor& input, const Tensor& mask, Shape mask_shape, const Scalar& number,
               const Tensor& value, bool invert, const Tensor& output) {
   if (output.is_meta() || output.numel() == 0) return;
-  const Tensor mask = given_mask.contiguous();
-  const bool packed = is_packed(mask);
-  // Bytes must be read in their own order. Bits can follow the output's memory.
-  const at::DimVector order = packed ? memory_order(output) : at::DimVector();
-  const job::Fill job{
-      static_cast<int>(output.element_size()),
-      output.numel(),
-      mask_view(mask, packed ? OptionalShape(mask_shape) : std::nullopt, output.sizes(), order),
-      invert,
-      view_of(value).data,
-      constant_of(number, output.scalar_type()),
-      view_of(input, order),
-      view_of(output, order)};
+  // Elements are independent, so iterate in the output's memory order.
+  const at::DimVector order = memory_order(output);
+  const ReadyMask ready(mask, mask_shape, output.sizes(), order);
+  const job::Fill job{static_cast<int>(output.element_size()),
+                      output.numel(),
+                      ready.view(),
+                      invert,
+                      view_of(value).data,
+                      constant_of(number, output.scalar_type()),
+                      view_of(input, order),
+                      view_of(output, order)};
   Backend(output.device()).run(&job);
 }
 

@@ -12,8 +12,6 @@ class Mask {
 
   Shape shape() const { return shape_; }
 
-  bool is_contiguous() const { return is_surely_contiguous(tensor_); }
-
   // Checks that the mask covers dims of `input` from `dim`, and returns the first of them.
   int64_t place_on(const char* op, const Tensor& input, int64_t dim) const;
 

@@ -1,6 +1,7 @@
 // The primitive that spreads values over the trues of masks.
 #include <ATen/LegacyVmapTransforms.h>
 
+#include "../index/pairs.h"
 #include "../index/terms.h"
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
@@ -183,7 +184,17 @@ void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& pa
     const Backend backend(target.device());
     enforce_counts(backend, values, packed, dim, concrete(mask_shape), rule, check);
     mark_changed(target);
-    run_merge(backend, values, packed, target, 0, dim, mask_shape.size(), adds, target);
+    const int64_t dims = mask_shape.size();
+    const Axis axis(target.sizes(), dim, dims);
+    if (adds || (target.is_contiguous() && moves_by_tile(axis, axis.inner))) {
+      run_merge(backend, values, packed, target, 0, dim, dims, adds, target);
+    } else if (target.numel() >
+               0) {  // A scatter, whose time goes by the values and not by the target.
+      const int64_t count = lesser(values.size(dim), axis.length);
+      const Tensor rows = positions(packed, SymInt(axis.length), count, kNoRow, true);
+      put_pairs(backend, target, {dim, dims}, resolved_indices(rows, axis.length),
+                values.narrow(dim, 0, count));
+    }
     return target;
   });
 }

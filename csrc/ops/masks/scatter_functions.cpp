@@ -23,12 +23,11 @@ Tensor fill_with(const char* op, const Tensor& input, Mask mask, const FillValue
                  bool in_place) {
   const ShapeVector shape = result_shape(op, input, mask, in_place);
 
-  // A byte mask that is read once, in order, is fastest as it is. Any other is packed, which makes
+  // A byte mask that is read once is fastest as it is. Any other is packed, which makes
   // it cheaper to read again and to save for backward. A transform may hide that the input needs a
   // gradient.
   mask.collapse();
   const bool read_once = surely_equal(product(mask.shape()), product(shape)) &&
-                         mask.is_contiguous() && (!in_place || is_surely_contiguous(input)) &&
                          !requires_grad({input, value.tensor}) && !is_transforming();
   const Tensor ready = read_once ? mask.on_device() : mask.packed(mask.shape());
   if (in_place && can_write_directly(op, input, {ready, value.tensor})) {
@@ -54,7 +53,8 @@ Tensor masked_fill(const Tensor& input, const Tensor& mask_tensor, OptionalShape
 Tensor merge_into(const char* op, const Tensor& input, Shape shape, const Tensor& values,
                   const Tensor& packed, int64_t dim, Shape mask_shape, CountRule rule, bool check,
                   bool adds, bool in_place) {
-  if (in_place && can_write_directly(op, input, {values, packed}) && input.is_contiguous()) {
+  if (in_place && can_write_directly(op, input, {values, packed}) &&
+      (!adds || input.is_contiguous())) {
     merge_in_place(input, values, packed, dim, mask_shape, rule, check, adds);
     return input;
   }

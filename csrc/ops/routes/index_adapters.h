@@ -206,11 +206,12 @@ inline OptionalTensor put_by_index(const Tensor& self, const SoleIndex& by, cons
   constexpr auto kFromEitherEnd = static_cast<int64_t>(IndexMode::kRaise);
   const at::AutoDispatchBelowADInplaceOrView below;
   if (accumulate) {  // torch's sum is deterministic on a GPU.
-    sum_rows_in_place(writable(self), source, by.tensor, by.dim, 1, {}, kFromEitherEnd, true, false,
+    sum_rows_in_place(writable(self), source, {by.tensor, kFromEitherEnd, {by.dim}}, true, false,
                       "index_put_");
   } else {
-    const Tensor ids = to_ids(by.tensor, shape[by.dim], {}, kFromEitherEnd,
-                              id_dtype(by.tensor.sym_numel(), shape[by.dim]), false, "index_put_");
+    const Tensor ids =
+        last_ids(by.tensor, shape[by.dim], kFromEitherEnd,
+                 id_dtype(by.tensor.sym_numel(), shape[by.dim]), false, "index_put_");
     put_rows_in_place(writable(self), by.dim, ids, source);
   }
   return self;

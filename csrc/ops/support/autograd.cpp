@@ -125,4 +125,9 @@ bool has_real_data(const Tensor& tensor) {
   return !at::isTensorSubclassLike(tensor) && !is_transforming();
 }
 
+bool holds_its_values(const Tensor& tensor) {
+  return has_real_data(tensor) && !tensor.is_conj() && !tensor.is_neg() &&
+         !tensor._is_zerotensor() && !has_tangent(tensor);
+}
+
 }  // namespace torchmask

@@ -76,4 +76,7 @@ bool is_transforming();
 // Whether a tensor is not fake, not a subclass and not under a torch.func transform.
 bool has_real_data(const Tensor& tensor);
 
+// Whether a kernel can use the tensor's memory as it is, without passing through the dispatcher.
+bool holds_its_values(const Tensor& tensor);
+
 }  // namespace torchmask

@@ -1,7 +1,7 @@
 #include "backend.h"
 
 #include <ATen/Parallel.h>
-#include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
 
 #include "../../cpu/run.h"
 #include "../../cpu/simd/simd.h"
@@ -40,19 +40,27 @@ void Backend::run(job::AnyJob job) const {
   std::visit([](auto* specific) { cpu::run(*specific); }, job);
 }
 
-at::Tensor Backend::mailbox(int64_t n) const {
-  return at::empty({n}, at::dtype(at::kLong).pinned_memory(gpu_ != nullptr));
+c10::DataPtr Backend::mailbox(size_t bytes) const {
+  return gpu_ ? gpu_->allocate_pinned(bytes) : c10::GetCPUAllocator()->allocate(bytes);
+}
+
+void Backend::wait(c10::function_ref<void()> meanwhile) const {
+  if (meanwhile) {
+    read_counts(nullptr, 0, 1, meanwhile);
+  } else if (gpu_) {
+    gpu_->synchronize();
+  }
 }
 
 c10::SmallVector<int64_t, 8> Backend::read_counts(const int64_t* counts, int64_t stride, int64_t n,
                                                   c10::function_ref<void()> meanwhile) const {
-  at::Tensor posted;
+  c10::DataPtr posted;
   if (gpu_) {
     TORCH_CHECK(!gpu_->is_capturing(),
                 "torchmask: a result whose length depends on a mask cannot be captured in a CUDA "
                 "graph; pass size=");
-    posted = mailbox(n);
-    const job::PostCounts post{counts, stride, n, posted.data_ptr<int64_t>()};
+    posted = mailbox(n * sizeof(int64_t));
+    const job::PostCounts post{counts, stride, n, static_cast<int64_t*>(posted.get())};
     std::fill_n(post.host, n, -1);
     gpu_->await_counts(post.host, n, [&] {
       gpu_->run(job::AnyGpuJob(&post));
@@ -64,7 +72,7 @@ c10::SmallVector<int64_t, 8> Backend::read_counts(const int64_t* counts, int64_t
     meanwhile();
   }
   c10::SmallVector<int64_t, 8> values(n);
-  for (int64_t i = 0; i < n; ++i) values[i] = counts[i * stride];
+  for (int64_t i = 0; i < n; ++i) values[i] = counts ? counts[i * stride] : 0;
   return values;
 }
 

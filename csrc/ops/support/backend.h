@@ -21,8 +21,11 @@ class Backend {
   // ends in a device assertion.
   bool raises(bool check) const { return !gpu_ || (check && !gpu_->is_capturing()); }
 
-  // n int64s of host memory that a kernel can write to: pinned memory, on a GPU.
-  at::Tensor mailbox(int64_t n) const;
+  // Host memory that a kernel can write to: pinned memory, on a GPU.
+  c10::DataPtr mailbox(size_t bytes) const;
+
+  // Waits until the jobs so far are done. Those that `meanwhile` enqueues may run on.
+  void wait(c10::function_ref<void()> meanwhile = {}) const;
 
   // Copies n counts that lie `stride` apart on the device to the host, with a host sync. The jobs
   // that `meanwhile` enqueues keep the GPU busy until they arrive.

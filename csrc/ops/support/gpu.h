@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
+#include <c10/core/Allocator.h>
 #include <c10/util/FunctionRef.h>
 
 #include "../../core/jobs.h"
@@ -16,18 +17,21 @@ class Gpu {
   struct Tuning {
     uint64_t heavy_gather_bytes, heavy_bytes_per_index;
     int64_t early_list_width;
-    int64_t unsorted_row_bytes, unsorted_elements, crowded_row, uncached_members;
+    int64_t unsorted_elements, unsorted_widened_elements, crowded_row, long_sort;
+    int64_t scanned_row_bytes, uncached_members;
     int64_t undropped_rank;
   };
 
   virtual Tuning tuning() const = 0;
   virtual void run(job::AnyJob job) const = 0;
   virtual void run(job::AnyGpuJob job) const = 0;
+  virtual c10::DataPtr allocate_pinned(size_t bytes) const = 0;
   // Calls `post`, which enqueues a kernel that overwrites each of the n negative numbers in
   // `mailbox` with a count. Returns or throws only once that kernel is done. Later work on the
   // stream may still be running.
   virtual void await_counts(const int64_t* mailbox, int64_t n,
                             c10::function_ref<void()> post) const = 0;
+  virtual void synchronize() const = 0;
   virtual bool is_capturing() const = 0;
   virtual bool has_tf32() const = 0;
   // The number that a one-element randint over all of int64 would draw, without its launch.

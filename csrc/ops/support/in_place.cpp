@@ -36,12 +36,6 @@ bool may_overlap(const Tensor& wrapped) {
   return false;
 }
 
-// Whether a kernel can use the tensor's memory as it is, without passing through the dispatcher.
-bool holds_its_values(const Tensor& tensor) {
-  return has_real_data(tensor) && !tensor.is_conj() && !tensor.is_neg() &&
-         !tensor._is_zerotensor() && !has_tangent(tensor);
-}
-
 }  // namespace
 
 bool can_write_directly(const char* op, const Tensor& target, TensorList others) {

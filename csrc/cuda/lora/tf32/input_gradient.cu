@@ -4,8 +4,9 @@
 namespace torchmask::cuda {
 namespace {
 
-// A warp keeps its band of w in registers for all of its tokens.
-template <class Op>
+// A warp keeps its band of w in registers for all of its tokens. The code for an addend would slow
+// the kernel even without one.
+template <class Op, bool kAdds>
 __global__ __launch_bounds__(
     Bands::kBlockThreads,
     Op::resident_blocks(Bands::kBlockThreads)) void input_kernel(const Op op, const Bands grid) {
@@ -58,7 +59,7 @@ __global__ __launch_bounds__(
         for (int e = 0; e < kRun; ++e) {
           x[e] = sums[e / 2][e % 2 * 2 + half] * (bits >> e & 1 ? op.scale : 0.0f);
         }
-        if (op.addend.exists()) {
+        if constexpr (kAdds) {
           RunOf<X> addend[1];
           op.addend.template load<4>(step + top, left, addend);
 #pragma unroll
@@ -74,8 +75,10 @@ __global__ __launch_bounds__(
 
 void compute_x_tf32(const job::DropoutProduct& job, const Queue& queue) {
   with_product(job, [&](auto op) {
-    const Bands grid(job, input_kernel<decltype(op)>, 2);
-    launch<Bands::kBlockThreads>(queue, input_kernel<decltype(op)>, grid.blocks(), op, grid);
+    const auto kernel =
+        job.addend ? input_kernel<decltype(op), true> : input_kernel<decltype(op), false>;
+    const Bands grid(job, kernel, 2);
+    launch<Bands::kBlockThreads>(queue, kernel, grid.blocks(), op, grid);
   });
 }
 

@@ -8,16 +8,25 @@ constexpr int kGroups = 4;  // Groups of eight tokens, which share each fragment
 constexpr int kTokens = kGroups * 8;
 constexpr int kBlockThreads = kProductWarps * kWarp;
 
-// A block takes kTokens tokens, and its warps share out the features.
+// With several bands, each leaves its own sums, [bands, tokens, rank].
+struct Grid {
+  Divider bands;
+  int64_t band_width;
+  float* parts;
+};
+
+// A block takes kTokens tokens over a band of features, which its warps share out.
 template <class Op>
-__global__ __launch_bounds__(kBlockThreads,
-                             Op::resident_blocks(kBlockThreads)) void output_kernel(const Op op) {
+__global__ __launch_bounds__(kBlockThreads, Op::resident_blocks(kBlockThreads)) void output_kernel(
+    const Op op, const Grid grid) {
   using W = typename Op::WType;
-  const int64_t first = int64_t{blockIdx.x} * kTokens;
+  const auto [place, band] = grid.bands.divide(blockIdx.x);
+  const int64_t first = int64_t{place} * kTokens, left = band * grid.band_width;
+  const int64_t right = lesser(left + grid.band_width, op.features);
   const KeepRule rule = op.rule.load();
   float sums[Op::kRankTiles][kGroups][4] = {};
 
-  for (int64_t step = warp() * Slab<8>::kWidth; step < op.features;
+  for (int64_t step = left + warp() * Slab<8>::kWidth; step < right;
        step += kProductWarps * Slab<8>::kWidth) {
     RunOf<typename Op::XType> runs[kGroups];
     RunOf<W> w[2];
@@ -65,6 +74,10 @@ __global__ __launch_bounds__(kBlockThreads,
       float sum[1] = {};
       for (int part = 0; part < kProductWarps; ++part)
         sum[0] += partial[part][token][k % kRankTile];
+      if (grid.parts) {
+        grid.parts[(band * op.tokens + first + token) * op.rank + r] = sum[0];
+        continue;
+      }
       sum[0] *= op.scale;
       if (op.bias) sum[0] += W::widen(op.bias[r]);
       op.y_out[(first + token) * op.rank + r] = narrow<W>(sum).get(0);
@@ -76,9 +89,19 @@ __global__ __launch_bounds__(kBlockThreads,
 }  // namespace
 
 void compute_y_tf32(const job::DropoutProduct& job, const Queue& queue) {
+  constexpr int kRound = kProductWarps * Slab<8>::kWidth;
+  const int64_t places = ceil_div(job.tokens, kTokens);
+  const int64_t wanted =
+      greater<int64_t>(1, multiprocessors() * tuning::kProductThreads / kBlockThreads / places);
+  const int64_t width =
+      greater<int64_t>(tuning::kLeastBandWidth, ceil_div(job.features, wanted * kRound) * kRound);
+  const int64_t bands = ceil_div(job.features, width);
+  const Grid grid{Divider(bands), width,
+                  bands > 1 ? queue.scratch<float>(bands * job.tokens * job.rank) : nullptr};
   with_product(job, [&](auto op) {
-    launch<kBlockThreads>(queue, output_kernel<decltype(op)>, ceil_div(job.tokens, kTokens), op);
+    launch<kBlockThreads>(queue, output_kernel<decltype(op)>, places * bands, op, grid);
   });
+  if (bands > 1) finish_sums(job, {grid.parts, bands}, {}, queue);
 }
 
 }  // namespace torchmask::cuda

@@ -1,0 +1,75 @@
+// Making ids from indices, and the questions about ids that need no sort.
+#include "../support/warp.cuh"
+
+namespace torchmask::cuda {
+namespace {
+
+constexpr int kBatch = tuning::kScatterElements;
+
+__global__ __launch_bounds__(kThreads) void resolve_kernel(const job::Resolve job) {
+  int64_t rows[kBatch];
+#pragma unroll
+  for (int u = 0; u < kBatch; ++u)
+    rows[u] = job.indices.row(lesser(vector_start<kBatch, 1>(u), job.indices.count - 1));
+#pragma unroll
+  for (int u = 0; u < kBatch; ++u) {
+    const int64_t j = vector_start<kBatch, 1>(u);
+    if (job.rows.data && j < job.indices.count) job.rows.set(j, rows[u]);
+  }
+}
+
+// A block stops at its first find, so ids in no order cost one round, and few writes to the host.
+__global__ __launch_bounds__(kThreads) void find_descent_kernel(const job::FindDescent job) {
+  const int64_t step = int64_t{gridDim.x} * kThreads * kBatch;
+  for (int64_t done = 0; done < job.members; done += step) {
+    bool falls = false;
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u)
+      falls |= job.falls_after(lesser(done + vector_start<kBatch, 1>(u), job.members - 2));
+    if (!__syncthreads_or(falls)) continue;
+    if (threadIdx.x == 0) *job.found = 1;
+    return;
+  }
+}
+
+template <class Id>
+__global__ __launch_bounds__(kThreads) void enter_members_kernel(const LastOfEach table) {
+  const Id member = grid_thread();
+  if (grid_thread() >= table.members || table.ids[member] == kNoRow) return;
+  Id* slots = static_cast<Id*>(table.slots.data);
+  const auto claim = [&](int64_t slot) {
+    using Word = std::make_unsigned_t<Id>;
+    return static_cast<Id>(atomicCAS(reinterpret_cast<Word*>(slots + slot), Word(kNoRow), member));
+  };
+  atomicMax(slots + table.find(table.ids[member], claim), member);
+}
+
+__global__ __launch_bounds__(kThreads) void keep_last_kernel(const job::KeepLast job) {
+  const int64_t member = grid_thread();
+  if (member < job.table.members) job.output.set(member, job.table.id_if_last(member));
+}
+
+}  // namespace
+
+template <>
+void run(const job::Resolve& job, const Queue& queue) {
+  launch(queue, resolve_kernel, ceil_div(job.indices.count, kThreads * kBatch), job);
+}
+
+template <>
+void run(const job::FindDescent& job, const Queue& queue) {
+  launch(queue, find_descent_kernel, multiprocessors() * tuning::kDescentThreads / kThreads, job);
+}
+
+template <>
+void run(const job::KeepLast& job, const Queue& queue) {
+  const LastOfEach& table = job.table;
+  const int64_t blocks = ceil_div(table.members, kThreads);
+  check(cudaMemsetAsync(table.slots.data, kNoRow, table.capacity * (table.slots.wide ? 8 : 4),
+                        queue.stream));
+  launch(queue, table.slots.wide ? enter_members_kernel<long long> : enter_members_kernel<int>,
+         blocks, table);
+  launch(queue, keep_last_kernel, blocks, job);
+}
+
+}  // namespace torchmask::cuda

@@ -1,0 +1,169 @@
+#include "reduce_into.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/view_as_real.h>
+
+#include "../../cpu/tuning.h"
+#include "../support/in_place.h"
+#include "pairs.h"
+
+namespace torchmask {
+namespace {
+
+// Without a sort, results that need a wider type gather in a copy of the output. It may have this
+// many rows for each member.
+constexpr int64_t kCopiedRows = 8;
+
+Tensor as_real(const Tensor& tensor) {
+  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
+}
+
+Scalar identity_for(Reduction reduction, ScalarType dtype) {
+  if (dtype == at::kInt && !is_sum(reduction))
+    return reduction == Reduction::kMax ? INT32_MIN : INT32_MAX;
+  if (at::isIntegralType(dtype, /*includeBool=*/true)) return identity_of<int64_t>(reduction);
+  return identity_of<double>(reduction);
+}
+
+class Reducer : ReduceInto {
+ public:
+  Reducer(const ReduceInto& task, bool check, std::string_view op)
+      : ReduceInto(task),
+        op_(op),
+        backend_(output.device()),
+        checked_(backend_, at.index, output.sizes().slice(at.span.dim, at.span.dims), at.span.along,
+                 IndexMode(at.mode), check),
+        axis_(output.sizes(), at.span.dim, at.span.dims),
+        count_(at.index.numel()),
+        dtype_(output.scalar_type()),
+        in_place_(base.is_same(output)) {}
+
+  void operator()() const {
+    if (output.numel() == 0) return checked_.check_all(op_);
+    skips_sort() ? without_sort() : with_sort();
+  }
+
+ private:
+  // In which the terms are folded without a sort.
+  ScalarType wide_dtype() const {
+    const ScalarType dtype = reduced_as(dtype_);
+    if (reduction == Reduction::kMean && dtype == at::kInt) return at::kLong;
+    return size_of(number_of(dtype)) == 2 ? c10::promoteTypes(dtype, at::kFloat) : dtype;
+  }
+
+  bool skips_sort() const {
+    const bool passes_over_output = wide_dtype() != dtype_ || reduction == Reduction::kMean;
+    if (sort.defined() || (passes_over_output && axis_.length > kCopiedRows * count_)) return false;
+    const int64_t terms = axis_.outer * count_ * axis_.inner;
+    const bool narrow = are_narrow(output, axis_.inner);
+    if (!backend_.gpu()) return narrow || terms < cpu::tuning::kUnsortedElements;
+
+    // Atomics add in no fixed order, which only a plain sum of floats may show.
+    const bool is_plain_sum = reduction == Reduction::kSum && includes_base;
+    if (is_sum(reduction) && !at::isIntegralType(reduced_as(dtype_), /*includeBool=*/false) &&
+        (!is_plain_sum || deterministic || at::globalContext().deterministicAlgorithms())) {
+      return false;
+    }
+    const Gpu::Tuning tuning = backend_.gpu()->tuning();
+    if (!passes_over_output && (terms < tuning.unsorted_elements || !output.is_contiguous()))
+      return true;
+    return terms < tuning.unsorted_widened_elements ||
+           (narrow && (!is_sum(reduction) || count_ / axis_.length < tuning.crowded_row));
+  }
+
+  void without_sort() const {
+    const ScalarType wide = wide_dtype();
+    if (wide != dtype_ || !in_place_) {
+      const Tensor results =
+          wide == dtype_ ? output : allocate(output.sym_sizes(), output.options().dtype(wide));
+      base.defined() ? results.copy_(base) : results.zero_();
+      fold_into(results, checked_.indices);
+      checked_.raise_if_bad(op_, [&] {
+        if (!in_place_ && wide != dtype_) output.copy_(results);
+      });
+      if (in_place_) mark_changed(output), output.copy_(results);
+    } else if (checked_.indices.fault && output.nbytes() < at.index.nbytes() / 2) {
+      // A copy to go back to costs less than a pass over the indices.
+      const Tensor before = output.clone();
+      output.mutable_data_ptr();
+      fold_into(output, checked_.indices);
+      checked_.find_bad_index() ? void(output.copy_(before)) : mark_changed(output);
+      checked_.raise_if_bad(op_);
+    } else {
+      if (checked_.indices.fault) checked_.check_all(op_);
+      mark_changed(output);
+      fold_into(output, checked_.unreported());
+    }
+  }
+
+  // It allocates all that it needs before it writes.
+  void fold_into(const Tensor& results, const Indices& indices) const {
+    const ScalarType wide = results.scalar_type();
+    const bool is_16_bit = size_of(number_of(reduced_as(dtype_))) == 2;
+    const Tensor terms = as_real(is_16_bit ? members : members.to(wide)), sums = as_real(results);
+    const Tensor divisors =
+        reduction == Reduction::kMean ? count_terms(indices, sums.dim()) : Tensor();
+    if (!includes_base) {
+      put_pairs(backend_, results, at.span, indices,
+                filled(members.sizes(), identity_for(reduction, wide), wide));
+    }
+    fold_pairs(backend_, sums, at.span, indices, terms, reduction);
+    if (divisors.defined()) wide == at::kLong ? sums.div_(divisors, "floor") : sums.div_(divisors);
+  }
+
+  // For each row, and at least 1. The result broadcasts to a table of this many dims.
+  Tensor count_terms(const Indices& indices, int64_t table_dims) const {
+    const auto [dim, dims, along] = at.span;
+    const ScalarType dtype = id_dtype(count_, 0);
+    Tensor counts = at::full(output.sizes().slice(dim, dims), int{includes_base},
+                             output.options().dtype(dtype));
+    fold_pairs(backend_, counts, {0, dims, along}, indices, filled(at.index.sizes(), 1, dtype),
+               Reduction::kSum);
+    while (dim + counts.dim() < table_dims) counts = counts.unsqueeze(-1);
+    return counts.clamp_min_(1);
+  }
+
+  Tensor filled(at::IntArrayRef shape, const Scalar& value, ScalarType dtype) const {
+    return at::full({}, value, output.options().dtype(dtype)).expand(shape);
+  }
+
+  void with_sort() const {
+    const Terms terms(dtype_, axis_.outer, axis_.inner, members);
+    const Tensor ids = sort.defined() ? at.index : checked_.to_ids(id_dtype(count_, axis_.length));
+    const bool is_sorted = checked_.are_known_sorted(ids);
+    const Tensor results =
+        output.is_contiguous() ? output : allocate(output.sym_sizes(), output.options());
+    std::optional<Grouping> grouping;
+    const auto reduce = [&] {
+      terms.reduce(backend_, *grouping, reduction, base, includes_base, results);
+    };
+    checked_.raise_if_bad(op_, [&] {
+      grouping.emplace(backend_, ids, sort, axis_.length, is_sorted);
+      if (!in_place_) reduce();
+    });
+    if (!in_place_) return;
+    mark_changed(output);
+    reduce();
+    if (!results.is_same(output)) output.copy_(results);
+  }
+
+  const std::string_view op_;
+  const Backend backend_;
+  const CheckedIndices checked_;
+  const Axis axis_;
+  const int64_t count_;
+  const ScalarType dtype_;
+  const bool in_place_;
+};
+
+}  // namespace
+
+bool are_narrow(const Tensor& table, const SymInt& row_elements) {
+  const SymInt bytes = row_elements * c10::elementSize(reduced_as(table.scalar_type()));
+  return TORCH_GUARD_OR_FALSE(bytes.sym_lt(kUnsortedRowBytes));
+}
+
+void ReduceInto::run(bool check, std::string_view op) const { Reducer(*this, check, op)(); }
+
+}  // namespace torchmask
