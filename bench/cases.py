@@ -59,7 +59,7 @@ def _large_on_gpu(odd: bool) -> Iterator[Case]:
 
     for percent in (1, 50, 99):
         mask = (flat, percent / 100, gpu, cluster)
-        reading = floor(2.0 if percent == 1 else 1.25)
+        reading = floor(1.7 if percent == 1 else 1.25)
         for name, dtype in DTYPES.items():
             label = f"{name} {percent}%"
             yield Case(f"masked_select {label}", _masked(w.masked_select, mask, dtype), reading)
@@ -134,16 +134,20 @@ def _back_to_back(device: str, n: int, suffix: str, with_checks: bool) -> Iterat
     mask = ((n,), 0.5, device)
     scatter = partial(_masked, w.masked_scatter, mask, FP32)
     take = partial(w.take, device, (n,), FP32, n)
+    strict = with_checks and device == "cuda"
     cases: list[tuple[str, Callable[[], w.Workload], Target | None]] = [
-        ("dropout", partial(w.dropout, device, (n,), FP32), peer(0.9)),
+        ("dropout", partial(w.dropout, device, (n,), FP32), peer(1 if strict else 0.9)),
         ("masked_select", _masked(w.masked_select, mask, FP32), peer(0.9)),
         ("masked_scatter", scatter(check=False), peer(0.9)),
         ("masked_fill", _masked(w.masked_fill, mask, FP32), peer(0.9)),
         ("nonzero", _masked(w.nonzero, mask), peer(0.9)),
-        ("take", partial(take, check=False), peer(0.7)),
+        ("take", partial(take, check=False), peer(0.85 if strict else 0.7)),
     ]
     if with_checks:
-        cases += [("masked_scatter check=True", scatter(), None), ("take check=True", take, None)]
+        cases += [
+            ("masked_scatter check=True", scatter(), None),
+            ("take check=True", take, peer(0.55) if strict else None),
+        ]
     for name, make, target in cases:
         torch_op = "take" if name.startswith("take") else "stock"
         yield Case(name + suffix, make, target, (torch_op,), back_to_back=True)

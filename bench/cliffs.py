@@ -257,7 +257,7 @@ def _case(device: str, family: str, op: Callable[[Draw], Pair], seed: int) -> Ro
     calls = w.calls_of({"ours": ours, "stock": stock}, inputs, grad)
     times = measure.median_times(calls, device, rounds=3 if device == "cuda" else 5)
     speedup = times["stock"] / times["ours"]
-    return {
+    row: Row = {
         "family": family,
         "case": str(d),
         "ours_us": round(times["ours"], 1),
@@ -266,6 +266,12 @@ def _case(device: str, family: str, op: Callable[[Draw], Pair], seed: int) -> Ro
         "target": f">= {LEAST_SPEEDUP}x stock",
         "met": speedup >= LEAST_SPEEDUP,
     }
+    if (
+        device == "cuda" and not row["met"]
+    ):  # Tells a slow kernel from a GPU that waits for the host.
+        own, other = (measure.kernel_time_and_launches(call)[0] for call in calls.values())
+        row["kernel_speedup"] = round(other / own, 3)
+    return row
 
 
 def runs(device: str, seed: int) -> Iterator[tuple[str, Callable[[], Row]]]:

@@ -26,12 +26,13 @@ def _row(seconds: float, limit: float) -> Row:
 
 
 def _cold(device: str) -> Row:
+    """With a GPU, the target is for 16 cores, and without one for 2."""
     with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-m", "torchmask", "build", "--only", device]
+        command = [sys.executable, "-m", "torchmask", "build", *["--only=cpu"] * (device == "cpu")]
         start = time.perf_counter()
         environment = os.environ | {"TORCH_EXTENSIONS_DIR": cache, "CCACHE_DISABLE": "1"}
         subprocess.run(command, env=environment, check=True, capture_output=True)
-        return _row(time.perf_counter() - start, 90)
+        return _row(time.perf_counter() - start, 75 if device == "cuda" else 80)
 
 
 def _warm(device: str) -> Row:
@@ -40,7 +41,10 @@ def _warm(device: str) -> Row:
 
 
 def runs(device: str) -> Iterator[tuple[str, Callable[[], Row]]]:
-    yield f"cold build of the {device.upper()} library", partial(_cold, device)
+    yield (
+        f"cold build of {'both libraries' if device == 'cuda' else 'the CPU library'}",
+        partial(_cold, device),
+    )
     yield "import and first call, from the cache", partial(_warm, device)
 
 

@@ -93,6 +93,9 @@ STATIC = {
     "take_floating": lambda x, mask, index: tm.take(x, index * 1.5, 0, mode="wrap"),
     "index_select": lambda x, mask, index: tm.index_select(x, 0, index, check=False),
     "embedding": lambda x, mask, index: tm.embedding(index, x, check=False),
+    "embedding_max_norm": lambda x, mask, index: (
+        x[0] * tm.embedding(index, x.detach() * 2, max_norm=1.0, check=False)
+    ),
     "put": lambda x, mask, index: tm.masked_put(x, mask[0], x[:, :1] * 2, 1),
     "put_adding": lambda x, mask, index: tm.masked_put(x, mask, x[0, 0], accumulate=True),
     "gather": lambda x, mask, index: tm.gather(x, 0, index[:8].view(2, 4), check=False),

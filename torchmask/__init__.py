@@ -51,7 +51,7 @@ from torchmask._ops.scatter import (
 from torchmask._ops.take import embedding, index_select, take
 from torchmask._runtime.loading import load_ops
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Groups",

@@ -5,6 +5,8 @@ import os
 import platform
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 
@@ -43,17 +45,23 @@ def _build(options: argparse.Namespace) -> None:
     wants_cuda = torch.version.cuda and (
         torch.cuda.is_available() or os.environ.get("TORCH_CUDA_ARCH_LIST")
     )
-    for name in [options.only] if options.only else ["cpu", "cuda"] if wants_cuda else ["cpu"]:
-        library, targets = recipe.CPU, tuple[str, ...]()
-        if name == "cuda":
-            toolchain.cuda_release()  # A torch without CUDA is the first thing to mend.
-            library, targets = recipe.CUDA, architectures.to_build()
-        with cache.provide(library, targets) as path:
-            if path.parent != cache.folder():
-                raise toolchain.BuildError(
-                    f"{cache.folder()} cannot be written. Set TORCH_EXTENSIONS_DIR to one that can."
-                )
+    names = [options.only] if options.only else ["cpu", "cuda"] if wants_cuda else ["cpu"]
+    with ThreadPoolExecutor() as pool:  # Neither library alone keeps many cores busy.
+        for path in pool.map(_build_one, names):
             print(path)
+
+
+def _build_one(name: str) -> Path:
+    library, targets = recipe.CPU, tuple[str, ...]()
+    if name == "cuda":
+        toolchain.cuda_release()  # A torch without CUDA is the first thing to mend.
+        library, targets = recipe.CUDA, architectures.to_build()
+    with cache.provide(library, targets) as path:
+        if path.parent != cache.folder():
+            raise toolchain.BuildError(
+                f"{cache.folder()} cannot be written. Set TORCH_EXTENSIONS_DIR to one that can."
+            )
+        return path
 
 
 def _clean(_: argparse.Namespace) -> None:

@@ -77,8 +77,9 @@ struct Indices {
   }
 
   // The row that the j-th index selects. Hot loops read int32 and int64 indices directly instead.
-  TM_INLINE int64_t row(int64_t j) const {
-    const int64_t found = position(j);
+  TM_INLINE int64_t row(int64_t j) const { return row(j, position(j)); }
+
+  TM_INLINE int64_t row(int64_t j, int64_t found) const {
     return aligned && found != kNoRow ? origin(j) + found * step.value() : found;
   }
 

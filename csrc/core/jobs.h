@@ -188,8 +188,10 @@ struct FindDescent {
   Integers ids;
   int64_t* found;
 
+  template <class Unsigned>
   TM_INLINE bool falls_after(int64_t j) const {
-    return static_cast<uint64_t>(ids[j]) > static_cast<uint64_t>(ids[j + 1]);
+    return static_cast<const Unsigned*>(ids.data)[j] >
+           static_cast<const Unsigned*>(ids.data)[j + 1];
   }
 };
 
@@ -323,11 +325,6 @@ struct ListTerms {
   TM_INLINE int64_t parts() const { return ceil_div(terms.inner, kPartWidth); }
 };
 
-// A Reduce with no gate and no tree, for rows of at most 512 bytes, by a segmented scan.
-struct ScanReduce {
-  Reduce reduce;
-};
-
 // Copies each member to its element of the table, or that element to the member. A member with no
 // row is skipped, or gets `fill`.
 struct CopyPairs {
@@ -346,15 +343,46 @@ struct FoldPairs {
   Reduction reduction;
 };
 
-using AnyJob = std::variant<const Dropout*, const KeepMask*, const Pack*, const CountBefore*,
-                            const Compress*, const Positions*, const Pad*, const Merge*,
-                            const Fill*, const Resolve*, const FindDescent*, const KeepLast*,
-                            const Gather*, const Sort*, const FindOffsets*, const FindIds*,
-                            const Reduce*, const ListTerms*, const CopyPairs*, const FoldPairs*>;
+// The same, for a contiguous [outer, length, inner] table and members of a type that is reduced in
+// float, in a fixed order. The table gets the results, with the base as in Reduce.
+struct FoldTiles {
+  static constexpr int kWords = 2048;  // For the accumulators and counts of one tile.
+
+  Pairs pairs;
+  Number type;
+  Reduction reduction;
+  const void* base;
+  bool includes_base;
+  int64_t outer, count, inner;
+  int length;
+  int height, width;  // A tile is [height, length, width].
+  int64_t tiles;
+
+  TM_INLINE bool keeps_counts() const { return reduction == Reduction::kMean || !includes_base; }
+  TM_INLINE int slots() const { return height * length * width; }
+};
+
+// Scales down each of these distinct rows of a matrix whose norm of this order exceeds the limit.
+struct LimitNorms {
+  Real type;
+  bool is_complex;
+  void* table;
+  int64_t width, row_stride, column_stride;  // Strides count real numbers.
+  int64_t count;
+  Integers ids;
+  double limit, order;
+};
+
+using AnyJob =
+    std::variant<const Dropout*, const KeepMask*, const Pack*, const CountBefore*, const Compress*,
+                 const Positions*, const Pad*, const Merge*, const Fill*, const Resolve*,
+                 const FindDescent*, const KeepLast*, const Gather*, const Sort*,
+                 const FindOffsets*, const FindIds*, const Reduce*, const ListTerms*,
+                 const CopyPairs*, const FoldPairs*, const LimitNorms*>;
 
 // Jobs that only a GPU has, because they need tensor cores or warps, or serve asynchronous
 // execution.
 using AnyGpuJob =
-    std::variant<const DropoutProduct*, const ScanReduce*, const AssertCount*, const PostCounts*>;
+    std::variant<const DropoutProduct*, const FoldTiles*, const AssertCount*, const PostCounts*>;
 
 }  // namespace torchmask::job

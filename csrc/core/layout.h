@@ -18,6 +18,7 @@ struct Run {
 struct Layout {
   static constexpr int kMaxDims = 16;  // Five layouts must fit a kernel's 4 KiB of parameters.
 
+  int64_t numel = 1;  // An upper bound.
   int ndim = 1;
   Divider sizes[kMaxDims];  // Innermost first.
   int64_t strides[kMaxDims];
@@ -30,6 +31,7 @@ struct Layout {
   // Returns false if there is no room for the dim.
   [[nodiscard]] bool add_outer_dim(int64_t size, int64_t stride) {
     if (size <= 1) return true;
+    numel *= size;
     const int last = ndim - 1;
     const int64_t extent = sizes[last].value();
     if (extent == 1) strides[last] = stride;
@@ -45,9 +47,10 @@ struct Layout {
 
   TM_INLINE bool is_flat() const { return ndim == 1 && strides[0] == 1; }
 
+  template <class Int = int64_t>
   TM_INLINE Run run(int64_t i) const {
     if (ndim == 1) return {i * strides[0], strides[0], sizes[0].value() - i};
-    auto split = sizes[0].divide(i);
+    auto split = sizes[0].divide(Int(i));
     Run run{split.remainder * strides[0], strides[0], sizes[0].value() - split.remainder};
     TM_UNROLL(1)
     for (int d = 1; d < ndim - 1; ++d) {
@@ -58,9 +61,17 @@ struct Layout {
     return run;
   }
 
+  TM_INLINE int64_t offset(int64_t i) const {
+#ifdef __CUDA_ARCH__
+    if (ndim > 1 && numel <= INT32_MAX) return run<uint32_t>(i).offset;
+#endif
+    return run(i).offset;
+  }
+
   // Without the `count` innermost dims.
   Layout outer_dims(int count) const {
     Layout rest;
+    rest.numel = numel;
     rest.ndim = ndim - count;
     for (int d = count; d < ndim; ++d)
       rest.sizes[d - count] = sizes[d], rest.strides[d - count] = strides[d];
@@ -81,6 +92,7 @@ struct Flat {
   Flat() = default;
   explicit Flat(const Layout&) {}
   TM_INLINE Run run(int64_t i) const { return {i, 1, INT64_MAX}; }
+  TM_INLINE int64_t offset(int64_t i) const { return i; }
 };
 
 // A tensor's elements. A null `data` is an operand that was left out.

@@ -4,6 +4,30 @@
 #include "pairs.h"
 
 namespace torchmask::cpu {
+namespace {
+
+template <class T>
+struct Gatherer {
+  T* members;
+  const T* table;
+  T fill;
+
+  static void one(T& member, const T& element) { member = element; }
+  static void row(T* members, const T* elements, int64_t n) { std::copy_n(elements, n, members); }
+  void none(T& member) const { member = fill; }
+};
+
+template <class T>
+struct Putter {
+  const T* members;
+  T* table;
+
+  static void one(const T& member, T& element) { element = member; }
+  static void row(const T* members, T* elements, int64_t n) { std::copy_n(members, n, elements); }
+  static void none(const T&) {}
+};
+
+}  // namespace
 
 template <>
 void run(const job::CopyPairs& job) {
@@ -13,18 +37,9 @@ void run(const job::CopyPairs& job) {
     T *members = static_cast<T*>(pairs.members), *table = static_cast<T*>(pairs.table);
     parallel_for(
         pairs.numel, grain_for(greater<int>(8, sizeof(T))), [&](int64_t begin, int64_t end) {
-          if (job.to_table) {
-            return for_each_pair(
-                pairs, begin, end, members, table,
-                [](const T* from, T* to) {
-                  if (to) *to = *from;
-                },
-                [](const T* from, T* to, int64_t n) { std::copy_n(from, n, to); });
-          }
-          for_each_pair(
-              pairs, begin, end, members, table,
-              [fill = element_of<T>(job.fill)](T* to, const T* from) { *to = from ? *from : fill; },
-              [](T* to, const T* from, int64_t n) { std::copy_n(from, n, to); });
+          job.to_table ? for_each_pair(pairs, begin, end, Putter<T>{members, table})
+                       : for_each_pair(pairs, begin, end,
+                                       Gatherer<T>{members, table, element_of<T>(job.fill)});
         });
   });
 }

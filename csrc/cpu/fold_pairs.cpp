@@ -27,18 +27,27 @@ __attribute__((always_inline)) inline void fold(bool is_max, const typename Type
 }
 
 template <class Type, bool kSums, class T = typename Type::T, class F = typename Type::F>
-void fold_range(const Pairs& pairs, int64_t begin, int64_t end, bool is_max, F* table) {
-  constexpr int N = 16 / sizeof(F);
+struct Folder {
+  const T* members;
+  F* table;
+  bool is_max;
+
+  void one(const T& member, F& element) const { fold<Type, kSums, 1>(is_max, &member, &element); }
+  void row(const T* members, F* elements, int64_t n) const {
+    constexpr int N = 16 / sizeof(F);
+    int64_t k = 0;
+    for (; k + N <= n; k += N) fold<Type, kSums, N>(is_max, members + k, elements + k);
+    for (; k < n; ++k) one(members[k], elements[k]);
+  }
+  static void none(const T&) {}
+};
+
+template <class Type, bool kSums>
+void fold_range(const Pairs& pairs, int64_t begin, int64_t end, bool is_max,
+                typename Type::F* table) {
   for_each_pair(
-      pairs, begin, end, static_cast<const T*>(pairs.members), table,
-      [=](const T* member, F* element) {
-        if (element) fold<Type, kSums, 1>(is_max, member, element);
-      },
-      [=](const T* members, F* elements, int64_t n) {
-        int64_t k = 0;
-        for (; k + N <= n; k += N) fold<Type, kSums, N>(is_max, members + k, elements + k);
-        for (; k < n; ++k) fold<Type, kSums, 1>(is_max, members + k, elements + k);
-      });
+      pairs, begin, end,
+      Folder<Type, kSums>{static_cast<const typename Type::T*>(pairs.members), table, is_max});
 }
 
 // A long list of terms for a small, dense table is cut into parts, each with sums of its own.

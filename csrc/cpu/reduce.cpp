@@ -60,14 +60,23 @@ class TermMaker {
   alignas(64) F term_[kTile];
 };
 
-// Reduces segments, for columns [first, first + n) of outer row `o`.
+// Reduces segments of outer row `o`.
 template <class F>
 class Reducer {
  public:
-  Reducer(const job::Reduce& job, int64_t o, int64_t first, int n)
-      : job_(job), terms_(job.terms), o_(o), first_(first), n_(n), size_(size_of(job.terms.type)) {}
+  Reducer(const job::Reduce& job, int64_t o)
+      : job_(job), terms_(job.terms), o_(o), size_(size_of(job.terms.type)) {}
 
-  void operator()(Segment segment) {
+  void operator()(const Segment& segment) {
+    for (first_ = 0; first_ < terms_.inner; first_ += kTile) {
+      n_ = overlap(first_, kTile, terms_.inner);
+      reduce_tile(segment);
+    }
+  }
+
+ private:
+  // Columns [first_, first_ + n_).
+  void reduce_tile(Segment segment) {
     const int64_t start = (o_ * job_.segments.rows + segment.row) * terms_.inner + first_;
     const int64_t length = segment.length(), group = job_.segments.keys[segment.begin];
     std::fill_n(state_, n_, identity_of<F>(job_.reduction));
@@ -93,7 +102,6 @@ class Reducer {
     narrow(job_.writes_accumulators ? kAccumulator : terms_.type, state_, n_, job_.output, start);
   }
 
- private:
   static constexpr Number kAccumulator = std::is_integral_v<F> ? Number::kInt64
                                          : sizeof(F) == 4      ? Number::kFloat
                                                                : Number::kDouble;
@@ -139,8 +147,10 @@ class Reducer {
 
   const job::Reduce& job_;
   const job::Terms& terms_;
-  const int64_t o_, first_;
-  const int n_, size_;
+  const int64_t o_;
+  const int size_;
+  int64_t first_;
+  int n_;
   const std::array<Fold, 6>& folds_ = simd().fold;
   const void* rows_[kMostEntries];
   F weights_[kMostEntries];
@@ -159,19 +169,17 @@ void write_base(const job::Reduce& job, int64_t begin, int64_t end) {
 template <class F>
 void reduce_segments(const job::Reduce& job, int64_t o, int64_t begin, int64_t end) {
   const Segments& segments = job.segments;
-  for (int64_t first = 0; first < job.terms.inner; first += kTile) {
-    Reducer<F> reduce(job, o, first, overlap(first, kTile, job.terms.inner));
-    for (int64_t s = begin; s < end; ++s) {
-      const Segment segment = segments.node_span ? segments.node(s)
-                              : segments.offsets.data
-                                  ? Segment{s, segments.offsets[s], segments.offsets[s + 1]}
-                                  : segments.run_at(s);
-      if (segment.row == kNoRow) continue;
-      if (segment.length() > 0) {
-        reduce(segment);
-      } else if (first == 0 && job.base != job.output) {
-        write_base(job, o * segments.rows + s, o * segments.rows + s + 1);
-      }
+  Reducer<F> reduce(job, o);
+  for (int64_t s = begin; s < end; ++s) {
+    const Segment segment = segments.node_span ? segments.node(s)
+                            : segments.offsets.data
+                                ? Segment{s, segments.offsets[s], segments.offsets[s + 1]}
+                                : segments.run_at(s);
+    if (segment.row == kNoRow) continue;
+    if (segment.length() > 0) {
+      reduce(segment);
+    } else if (job.base != job.output) {
+      write_base(job, o * segments.rows + s, o * segments.rows + s + 1);
     }
   }
 }

@@ -83,9 +83,11 @@ void run(const job::FindIds& job) {
   if (*job.fault) return;
   parallel_for(job.members, grain_for(sizeof(int32_t)), [&](int64_t begin, int64_t end) {
     int64_t next = count_below(job.given, job.size + 1, begin + 1);
-    for (int64_t j = begin; j < end; ++j) {
-      while (next <= job.size && job.given[next] <= j) ++next;
-      job.ids.set(j, next > job.size ? kNoRow : next - 1);
+    for (const Integers ids = job.ids; begin < end; ++next) {
+      const int64_t id = next > job.size ? kNoRow : next - 1;
+      for (const int64_t stop = id == kNoRow ? end : lesser(end, job.given[next]); begin < stop;
+           ++begin)
+        ids.set(begin, id);
     }
   });
 }

@@ -23,6 +23,7 @@ constexpr int kReduceVectors = 4, kScalarReduceVectors = 8;
 constexpr int kTermVectors = 4;
 
 // Single elements that a thread has in flight.
+constexpr int kStridedElements = 8;
 constexpr int kTransposedElements = 16;
 constexpr int kVisitElements = 8;
 constexpr int kGatherElements = 8;
@@ -47,8 +48,9 @@ constexpr int64_t kUndroppedRank = 32;
 // short patches, but there each of a patch's columns costs one Philox call more.
 constexpr int kOddPatchRows = 16;
 
-// In such dropout, rows of up to this many elements get their keep bits through shared memory.
-constexpr int kStagedColumns = 512;
+// In such dropout, rows of up to this many elements get their keep bits through shared memory. If
+// they are made of vectors, they do so only below this many.
+constexpr int kStagedColumns = 512, kStagedVectors = 4;
 
 // Data that one warp of compress or merge passes through shared memory.
 constexpr int kSliceBytes = 4096;
@@ -80,11 +82,6 @@ constexpr int64_t kUnsortedElements = 1 << 24, kUnsortedWidenedElements = 1 << 2
 // With this many ids, a sort takes so long that it pays to ask first whether they need one.
 constexpr int64_t kLongSort = 1 << 21;
 
-// Rows of at most this many bytes are reduced by a segmented scan. A warp takes this many steps
-// along the members, with the loads of a batch of them in flight.
-constexpr int64_t kScannedRowBytes = 64;
-constexpr int kScanSteps = 16, kScanBatch = 4;
-
 // A reduction picks out its empty groups, in place of clearing all, if its rows are this wide.
 // Looking a group up takes as long as writing this many bytes.
 constexpr int64_t kSkippedRowBytes = 256, kSearchBytes = 256;
@@ -95,6 +92,9 @@ constexpr int64_t kUncachedMembers = 1 << 22;
 
 // With this many terms to a row, on average, atomics queue up for longer than a sort takes.
 constexpr int64_t kCrowdedRow = 4096;
+
+// Rows of this many elements get as many threads for their norm, and shorter ones a warp.
+constexpr int kNormThreads = 256;
 
 // Threads a multiprocessor, for grid-stride kernels.
 constexpr int kLoopingThreads = 2048, kDescentThreads = 1024;

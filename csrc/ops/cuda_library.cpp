@@ -26,9 +26,9 @@ void enqueue(Variant job) {
 class CudaGpu final : public Gpu {
   Tuning tuning() const override {
     using namespace cuda::tuning;
-    return {kHeavyGatherBytes,        kHeavyBytesPerIndex, kEarlyListWidth, kUnsortedElements,
-            kUnsortedWidenedElements, kCrowdedRow,         kLongSort,       kScannedRowBytes,
-            kUncachedMembers,         kUndroppedRank};
+    return {kHeavyGatherBytes, kHeavyBytesPerIndex,      kEarlyListWidth,
+            kUnsortedElements, kUnsortedWidenedElements, kCrowdedRow,
+            kLongSort,         kUncachedMembers,         kUndroppedRank};
   }
 
   void run(job::AnyJob job) const override { enqueue(job); }

@@ -1,9 +1,12 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, check_derivatives, leaf, random
+from support import LAYOUTS, REALS, assert_same, check_derivatives, leaf, random
 
 import torchmask as tm
+from bench.measure import peak_and_kept
 
 
 @pytest.mark.parametrize("padding_idx", [None, 0, -2])
@@ -48,6 +51,26 @@ def test_max_norm_touches_only_the_rows_named(device, ids, changed):
     weight = torch.full((4, 3), 5.0, device=device)
     tm.embedding(torch.tensor(ids, dtype=torch.int64), weight, max_norm=1, mode="fill")
     assert (weight[:, 0] != 5).nonzero().flatten().tolist() == changed
+
+
+@pytest.mark.parametrize("dtype", [*REALS, torch.complex64])
+@pytest.mark.parametrize("order", [2, 1, 0, 0.5, 3, -1, math.inf, -math.inf])
+@pytest.mark.parametrize(("layout", "width"), [("contiguous", 2500), ("permuted", 7)])
+def test_max_norm_of_every_order(device, dtype, order, layout, width):
+    weight, ids = LAYOUTS[layout](random((9, width), dtype, device)), torch.arange(12) % 8
+    exact = weight.to(torch.promote_types(dtype, torch.float64), copy=True)
+    norms = torch.linalg.vector_norm(exact[:8], order, 1, keepdim=True)
+    limit = float(norms.mean()) * 0.99
+    exact[:8] *= torch.where(norms > limit, limit / (norms + 1e-7), 1)
+    tm.embedding(ids, weight, max_norm=limit, norm_type=order)
+    loose = {"rtol": 1e-4, "atol": 0} if dtype in (torch.float32, torch.complex64) else {}
+    torch.testing.assert_close(weight, exact.to(dtype), **loose)
+
+
+def test_max_norm_needs_no_row_for_each_id(device):
+    weight, ids = random((50, 512), device=device), torch.randint(50, (4000,), device=device)
+    peak, result = peak_and_kept(lambda: tm.embedding(ids, weight, max_norm=1), device)
+    assert peak < 1.05 * result
 
 
 def test_bad_id_leaves_the_weight_alone(device):

@@ -301,8 +301,9 @@ def test_extremes_of_either_sign_and_of_any_nan(device, dtype, reduce, include_s
     numbers = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 0, -0.0, 1, -1, 2, -2])
     x, first, second = torch.cartesian_prod(*[numbers] * 3).to(device, dtype).unbind(1)
     ids, source = torch.arange(len(x), device=device).repeat(2), torch.cat([first, second])
-    result = both_forms("scatter_reduce", x, 0, ids, source, reduce, include_self=include_self)
-    assert_equal(result, reduce_rows(source[:, None], ids, x[:, None], reduce, include_self)[:, 0])
+    expected = reduce_rows(source[:, None], ids, x[:, None], reduce, include_self)[:, 0]
+    for function in (tm.scatter_reduce, tm.scatter_reduce_):
+        assert_equal(function(x, 0, ids, source, reduce, include_self=include_self), expected)
 
 
 @pytest.mark.parametrize("width", [1, 3, 16])

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from support import run_python
+from torch.utils import cpp_extension
 
-from torchmask._build import architectures, cache, recipe, toolchain
+from torchmask._build import architectures, cache, compiler, recipe, toolchain
 
 PIP_COMMAND = 'pip install "cuda-toolkit[cccl,crt,nvcc,nvvm]==13.0.*"'
 
@@ -280,6 +281,16 @@ def test_the_arch_list_is_honoured(monkeypatch):
     assert set(architectures.to_build()) == {"sm_80", "sm_90", "compute_90"}
     with pytest.raises(RuntimeError, match=r"to cover 7\.5"):
         cache.cuda_targets_for({75})
+
+
+@pytest.mark.slow
+def test_the_operators_compile_as_one_file_as_they_do_on_one_core(tmp_path):
+    unit = compiler._stage_sources(recipe.CPU, tmp_path, cores=1)[0]
+    headers = (f"-isystem{path}" for path in cpp_extension.include_paths())
+    process = toolchain.run(
+        [toolchain.find_cxx(), "-std=c++20", "-fsyntax-only", *headers, str(unit)]
+    )
+    assert process.returncode == 0, process.stdout
 
 
 def command(*args, **environment):

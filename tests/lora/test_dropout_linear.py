@@ -56,9 +56,6 @@ def test_in_every_pair_of_dtypes(device, dtype, weight_dtype, rank):
         (64, 4096, 64),
         (9, 12, 15),
         (130, 2050, 4),
-        (3, 300_001, 5),
-        (8, 2**19, 16),
-        (70_000, 4, 2),
     ],
 )
 def test_at_odd_sizes(device, dtype, tokens, features, rank):
@@ -69,6 +66,24 @@ def test_at_odd_sizes(device, dtype, tokens, features, rank):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_in_any_layout(device, layout):
     check_linear(*(LAYOUTS[layout](random(s, device=device)) for s in [(3, 11, 40), (5, 40), (5,)]))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FLOAT])
+@pytest.mark.parametrize(
+    ("tokens", "features", "rank"),
+    [(3, 300_001, 5), (8, 2**19, 16), (17, 300_000, 2), (70_000, 4, 2)],
+)
+def test_at_extreme_shapes(device, dtype, tokens, features, rank):
+    # Integers, so that these long sums are exact in float32.
+    x, weight = (torch.randint(-2, 3, (n, features)).to(device, dtype) for n in (tokens, rank))
+    grad = torch.randint(-2, 3, (tokens, rank)).to(device, dtype)
+    inputs = x.requires_grad_(), weight.requires_grad_()
+    result = tm.dropout_linear(x, weight, seed=7)
+    exact = F.linear(reference_dropout(x.double(), 0.5, 7), weight.double())
+    assert_near(result, exact, dtype)
+    grads = (torch.autograd.grad(y, inputs, grad.to(y.dtype)) for y in (result, exact))
+    for actual, wanted in zip(*grads, strict=True):
+        assert_near(actual, wanted, dtype)
 
 
 def test_a_large_transposed_input(device):

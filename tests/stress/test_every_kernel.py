@@ -87,6 +87,13 @@ def reductions(device):
                     yield from (y.detach(), *torch.autograd.grad(y, inputs, x))
 
 
+def limited_norms(device):
+    for width in (5, 300):
+        weight = torch.eye(width, device=device) * 4
+        yield tm.embedding(torch.tensor([3, 1, 3], device=device), weight, max_norm=8)
+        yield tm.embedding(torch.tensor([3, 1, 3], device=device), weight, max_norm=2)
+
+
 def sorted_ids(device):
     ids = torch.arange(2**21, device=device) // 700
     yield tm.index_add(torch.zeros(3000, 16).to(device), 0, ids, torch.ones(2**21, 16).to(device))
@@ -117,7 +124,7 @@ def products(device):
             yield from (y.detach(), *torch.autograd.grad(y, inputs, x))
 
 
-FAMILIES = [masks, gathers, sums, reductions, sorted_ids, dropouts, products]
+FAMILIES = [masks, gathers, sums, reductions, limited_norms, sorted_ids, dropouts, products]
 
 
 def results(family, device):

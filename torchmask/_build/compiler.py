@@ -37,12 +37,14 @@ def compile_library(library: recipe.Recipe, targets: tuple[str, ...], folder: Pa
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }
     # Beyond one job a core, compilers only crowd each other out of memory.
-    environment.setdefault("MAX_JOBS", str(len(os.sched_getaffinity(0))))
+    cores = len(os.sched_getaffinity(0))
+    environment.setdefault("MAX_JOBS", str(cores))
     (folder / "torch_lib").symlink_to(Path(torch.__file__).parent / "lib")
     arguments = {
         "name": f"torchmask_{library.name}",
         "sources": [
-            f"/proc/self/cwd/{path.relative_to(folder)}" for path in _stage_sources(library, folder)
+            f"/proc/self/cwd/{path.relative_to(folder)}"
+            for path in _stage_sources(library, folder, cores)
         ],
         "extra_cflags": [*recipe.CXX_FLAGS, "-Icuda_runtime"],
         "extra_cuda_cflags": [
@@ -63,12 +65,14 @@ def compile_library(library: recipe.Recipe, targets: tuple[str, ...], folder: Pa
     return folder / f"{arguments['name']}.so"
 
 
-def _stage_sources(library: recipe.Recipe, folder: Path) -> list[Path]:
+def _stage_sources(library: recipe.Recipe, folder: Path, cores: int) -> list[Path]:
     sources = Path(shutil.copytree(recipe.SOURCES, folder / "csrc"))
     units = []
-    for unit in library.units:
-        members = recipe.matching(sources, (f"{unit}/*.cpp",))
-        path = folder / f"{unit.replace('/', '_')}.cpp"
+    for k in range(min(cores, len(library.units))):
+        members = recipe.matching(
+            sources, tuple(f"{unit}/*.cpp" for unit in library.units[k::cores])
+        )
+        path = folder / f"ops_{k}.cpp"
         path.write_text("".join(f'#include "{m.relative_to(folder)}"\n' for m in members))
         units.append(path)
     return units + recipe.matching(sources, library.files)

@@ -23,6 +23,7 @@ class Recipe:
     # Patterns under csrc/. Each file is compiled by itself.
     files: tuple[str, ...]
     # Folders whose files are compiled as one, because torch's headers take far longer than they do.
+    # With few cores several share a compiler, so they stand in the order that balances two.
     units: tuple[str, ...]
     headers: tuple[str, ...]
 
@@ -45,7 +46,7 @@ def matching(root: Path, patterns: tuple[str, ...]) -> list[Path]:
 CPU = Recipe(
     "cpu",
     files=("cpu/**/*.cpp",),
-    units=("ops/masks", "ops/dropout", "ops/index", "ops/lora", "ops/routes", "ops/support"),
+    units=("ops/routes", "ops/index", "ops/support", "ops/masks", "ops/dropout", "ops/lora"),
     headers=("core/*.h", "cpu/**/*.h"),
 )
 CUDA = Recipe(

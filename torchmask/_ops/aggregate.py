@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchmask._ops.groups import Groups, split_groups
 from torchmask._ops.masks import masked_fill
-from torchmask._ops.take import check_table, embedding, limit_norms
+from torchmask._ops.take import check_table, embedding
 from torchmask._runtime.dispatch import call, call_indexed
 from torchmask._runtime.tracing import traceable
 from torchmask._runtime.type_checks import check_tensor
@@ -70,7 +70,7 @@ def embedding_bag(
     if has_tail:
         rows = masked_fill(rows, bags._ids.to(rows.device) < 0, -1)
     if max_norm is not None:
-        limit_norms(weight.detach(), rows, max_norm, norm_type)
+        call("limit_norms_", weight.detach(), rows, max_norm, norm_type)
     if padding is not None:
         rows = masked_fill(rows, rows == padding, -1)
         bags = Groups(masked_fill(bags._ids.to(rows.device), rows < 0, -1), bags.size, check=False)

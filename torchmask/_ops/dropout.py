@@ -15,7 +15,7 @@ from torchmask._ops.randomness import (
     is_idle,
     seed_tensor,
 )
-from torchmask._runtime.dispatch import call
+from torchmask._runtime.dispatch import bare_operator, call
 from torchmask._runtime.tracing import traceable
 
 
@@ -38,10 +38,17 @@ def dropout(
     """
     # The commonest call goes straight to the operator, and leaves its other arguments to their
     # defaults. Each takes a twentieth of a small call to pass, and _drop a tenth to run.
-    unshared = isinstance(shared_dims, tuple) and not shared_dims
-    if unshared and not inplace and seed is None and generator is None and not is_compiling():
-        check_options("dropout", input, p, seed, generator)
-        return input if is_idle(input, p, training) else call("dropout", input, p)
+    is_plain = type(input) is Tensor and type(p) is float and type(shared_dims) is tuple
+    if (
+        is_plain
+        and not (shared_dims or inplace or is_compiling())
+        and seed is None
+        and generator is None
+        and training
+        and 0 < p <= 1
+        and input.numel()
+    ):
+        return bare_operator("dropout")(input, p)
     return _drop("dropout", input, p, training, inplace, shared_dims, seed, generator)
 
 

@@ -4,10 +4,11 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchmask._ops.arguments import Value, deliver, split_value
 from torchmask._ops.groups import Groups, split_groups
-from torchmask._runtime.dispatch import call
+from torchmask._runtime.dispatch import bare_operator, call
 from torchmask._runtime.tracing import traceable
 from torchmask._runtime.type_checks import check_tensor
 
@@ -33,6 +34,10 @@ def take(
 
     With a `Groups` for an index, a member of no group reads zeros, and backward reuses the sort.
     """
+    # The commonest call goes straight to the operator, with no argument that it need not pass.
+    is_plain = type(input) is Tensor is type(index) and input.layout is torch.strided
+    if is_plain and dim is None and mode == "raise" and out is None and not is_dynamo_compiling():
+        return bare_operator("take")(input, index, check)
     check_tensor("take", "input", input)
     if isinstance(index, Groups):
         if mode != "fill" and input.layout != torch.sparse_csr:
@@ -42,8 +47,6 @@ def take(
         if mode == "fill" and fill_value != 0:
             raise RuntimeError(f"take: fill_value must be 0 for a sparse input, not {fill_value}")
         return _take_csr("take", input, index, dim, mode, check, out)
-    if dim is None and mode == "raise" and out is None:  # Arguments left out cost no time to pass.
-        return call("take", input, index, check)
     fill = split_value("take", "fill_value", fill_value) if mode == "fill" else ()
     return deliver("take", call("take", input, index, check, dim, mode, *fill), out)
 
@@ -79,7 +82,7 @@ def embedding(
     padding = check_table("embedding", weight, padding_idx, RuntimeError)
     if max_norm is not None:
         rows = call("rows_named", input, weight, weight.shape[0], mode, check, "embedding")
-        limit_norms(weight.detach(), rows.flatten(), max_norm, norm_type)
+        call("limit_norms_", weight.detach(), rows, max_norm, norm_type)
     return call("embedding", input, weight, mode, check, padding, scale_grad_by_freq, sparse)
 
 
@@ -98,20 +101,6 @@ def check_table(
             f"{function}: padding_idx must lie in [{-length}, {length}), but is {padding_idx}"
         )
     return padding_idx + length if padding_idx < 0 else padding_idx
-
-
-def limit_norms(weight: Tensor, rows: Tensor, max_norm: float, norm_type: float) -> None:
-    """Scales down, in place, each of these rows whose norm exceeds `max_norm`."""
-    if rows.numel() == 0 or weight.numel() == 0:
-        return
-    length = weight.shape[0]
-    if rows.shape[0] > length:  # Then a list of the table's rows, with -1 if unused, is shorter.
-        rows = call("put_ids", rows.new_full((length,), -1), rows, rows)
-    vectors = take(weight, rows, 0, mode="fill")
-    wide = torch.promote_types(weight.dtype, torch.float32)
-    norms = torch.linalg.vector_norm(vectors, norm_type, 1, dtype=wide)
-    vectors *= (max_norm / (norms + 1e-7)).unsqueeze(1)
-    call("put_ids_", weight, torch.where(norms > max_norm, rows, -1), vectors)
 
 
 def _take_csr(

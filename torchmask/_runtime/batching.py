@@ -54,6 +54,7 @@ _RULES: dict[str, tuple[set[str], Callable[[_Arguments, int], None]]] = {
     "_reduce": (set(), _no_change),
     "_dot": (set(), _no_change),
     "_to_ids": (set(), _no_change),
+    "_limit_norms": (set(), _no_change),
     "_last_ids": (set(), _no_change),
     "_group_by_ids": (set(), _no_change),
     "_group_by_offsets": (set(), _no_change),

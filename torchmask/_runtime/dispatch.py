@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ _ORDINARY = frozenset(
 
 def call(name: str, *args: Any) -> Tensor:
     if not is_dynamo_compiling() and _ORDINARY.issuperset(map(type, args)):
-        operator = _bare_operator(name)
+        operator = bare_operator(name)
     elif any(type(arg) not in _ORDINARY and _holds_dtensor(arg) for arg in args):
         from torchmask._runtime import distributed
 
@@ -51,9 +52,10 @@ def call_indexed(name: str, *args: Any) -> Tensor:
 
 
 @functools.cache
-def _bare_operator(name: str) -> Any:
+def bare_operator(name: str) -> Callable[..., Tensor]:
     """Without its Python wrapper, which takes a tenth of a small call. Dynamo cannot trace this."""
-    return find_operator(name).op
+    operator: Callable[..., Tensor] = find_operator(name).op
+    return operator
 
 
 def _holds_dtensor(arg: object) -> bool:

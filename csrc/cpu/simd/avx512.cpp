@@ -161,6 +161,26 @@ TM_AVX512 void keep_bits(KeepRule rule, int64_t first_word, int n, uint64_t* bit
   }
 }
 
+TM_AVX512 void drop(const float* in, const uint64_t* keep, int n, Affine<float> affine,
+                    float* out) {
+  const __m512 scale = _mm512_set1_ps(affine.scale), if_kept = _mm512_set1_ps(affine.shift_kept),
+               if_dropped = _mm512_set1_ps(affine.shift_dropped);
+  for (int i = 0; i < n; i += 16) {
+    stream_ahead<16>(in + i);
+    stream_ahead<16>(out + i);
+    const __mmask16 kept = keep[i / 64] >> i % 64, lanes = low_bits(lesser(16, n - i));
+    const __m512 scaled = _mm512_maskz_loadu_ps(lanes, in + i) * _mm512_maskz_mov_ps(kept, scale);
+    _mm512_mask_storeu_ps(out + i, lanes, scaled + _mm512_mask_blend_ps(kept, if_dropped, if_kept));
+  }
+}
+
+TM_AVX512 void widen_bfloat16(const uint16_t* in, int n, float* out) {
+  generic::widen_bfloat16(in, n, out);
+}
+TM_AVX512 void narrow_bfloat16(const float* in, int n, uint16_t* out) {
+  generic::narrow_bfloat16(in, n, out);
+}
+
 template <class T>
 void use_lanes(Simd& table) {
   std::get<Moves<T>>(table.moves) = {pack<T>, compress<T>, expand<T>, blend<T>};
@@ -168,7 +188,6 @@ void use_lanes(Simd& table) {
 
 }  // namespace
 
-// The arithmetic waits for memory, so AVX2's serves as well.
 Simd avx512_simd() {
   Simd table = avx2_simd();
   table.name = "avx512";
@@ -176,6 +195,8 @@ Simd avx512_simd() {
   use_lanes<uint16_t>(table);
   use_lanes<uint32_t>(table);
   use_lanes<uint64_t>(table);
+  std::get<Arithmetic<float>>(table.arithmetic).drop = drop;
+  table.bfloat16 = {widen_bfloat16, narrow_bfloat16};
   table.keep_bits = keep_bits;
   table.positions = positions;
   return table;

@@ -76,11 +76,10 @@ struct Dropout {
 };
 
 // A thread starts its loads, and makes its share of the mask while they are in flight.
-template <class In, class Out, class Map, class Draws>
+template <class In, class Out, class Map, class Draws, int N, int kVectors>
 __global__ __launch_bounds__(kThreads, tuning::kDropoutThreads / kThreads) void dropout_kernel(
     const __grid_constant__ Dropout<In, Out, Map> op, const __grid_constant__ Draws draws) {
   using Op = Dropout<In, Out, Map>;
-  constexpr int N = Op::kWidth, kVectors = tuning::kDropoutVectors;
   const bool whole = std::is_same_v<Map, Flat> && op.aligned &&
                      (grid_warp() + 1) * (kWarp * kVectors * N) <= op.numel;
   const auto for_each_vector = [&](const auto& body) {
@@ -105,10 +104,12 @@ __global__ __launch_bounds__(kThreads, tuning::kDropoutThreads / kThreads) void 
   });
 }
 
-template <class In, class Out, class Map, class Draws>
+template <bool kByVectors = true, class In, class Out, class Map, class Draws>
 void launch_dropout(const Dropout<In, Out, Map>& op, const Draws& draws, const Queue& queue) {
-  launch(queue, dropout_kernel<In, Out, Map, Draws>,
-         ceil_div(op.numel, kThreads * tuning::kDropoutVectors * op.kWidth), op, draws);
+  constexpr int N = kByVectors ? Dropout<In, Out, Map>::kWidth : 1;
+  constexpr int kVectors = kByVectors ? tuning::kDropoutVectors : tuning::kStridedElements;
+  launch(queue, dropout_kernel<In, Out, Map, Draws, N, kVectors>,
+         ceil_div(op.numel, kThreads * kVectors * N), op, draws);
 }
 
 // A tensor as in TransposedDraws, whose rows are long or made of aligned vectors. In memory it is
@@ -179,7 +180,7 @@ bool try_transposed(const job::Dropout& job, const Queue& queue) {
     if (stream.strides[d] != 1) continue;
     constexpr int kWide = kPerVector<BitsOf<Type>>;
     const int width = op.aligned && stream.sizes[0].value() % kWide == 0 ? kWide : 1;
-    if (width == 1 && inner <= tuning::kStagedColumns) {
+    if (inner <= (width == 1 ? tuning::kStagedColumns : tuning::kStagedVectors * width - 1)) {
       launch_dropout(
           op, TransposedDraws{job.draws, stream.outer_dims(d), job.numel / inner, Divider(inner)},
           queue);
@@ -221,9 +222,11 @@ void run(const job::Dropout& job, const Queue& queue) {
     if constexpr (std::is_same_v<In, Out>) {
       if (flat && try_transposed<In>(job, queue)) return;
     }
-    with_map(flat, [&](auto map) {
-      launch_dropout(Dropout<In, Out, typename decltype(map)::type>(job), job.draws, queue);
-    });
+    if (flat) return launch_dropout(Dropout<In, Out, Flat>(job), job.draws, queue);
+    const Dropout<In, Out, Layout> op(job);
+    const bool by_vectors =
+        suit_vectors(op.kWidth, job.output, {&job.input, &job.bias, &job.residual});
+    by_vectors ? launch_dropout(op, job.draws, queue) : launch_dropout<false>(op, job.draws, queue);
   });
 }
 

@@ -2,7 +2,7 @@
 // channels_last. In memory it is [rows, columns], and consecutive random numbers go down a column.
 #pragma once
 
-#include "../support/launch.cuh"
+#include "../support/vector.cuh"
 
 namespace torchmask::cuda {
 
@@ -13,52 +13,45 @@ struct TransposedDraws : job::Draws {
 };
 
 // As VectorFlags, for short rows. A block makes the bits of its elements column by column, so that
-// it uses most of each Philox call, and its threads then read them row by row from shared memory.
+// it uses most of each Philox call, and lays them out in shared memory as one byte an element.
 template <int kVectors, int N>
 class TransposedFlags {
-  static constexpr int kElements = kThreads * kVectors * N;
+  static constexpr uint32_t kElements = kThreads * kVectors * N;
 
  public:
   // The whole block must call this.
-  __device__ TransposedFlags(const TransposedDraws& shape, const KeepRule& rule)
-      : columns_(shape.columns) {
-    const auto [top, skipped] = columns_.divide(int64_t{blockIdx.x} * kElements);
-    skipped_ = skipped;
-    const int rows =
-        overlap(top, columns_.divide(skipped_ + kElements - 1).quotient + 1, shape.height);
-    const uint32_t count = (rows + 31) / 32 * columns_.value();
+  __device__ TransposedFlags(const TransposedDraws& shape, const KeepRule& rule) {
+    const auto [top, skipped] = shape.columns.divide(int64_t{blockIdx.x} * kElements);
+    const uint32_t width = shape.columns.value();
+    const int rows = overlap(
+        top, shape.columns.divide(uint32_t(skipped) + kElements - 1).quotient + 1, shape.height);
 #pragma unroll 1
-    for (uint32_t w = threadIdx.x; w < count; w += kThreads) {
-      const auto [band, column] = columns_.divide(w);
-      const int64_t first = shape.first + shape.positions.run(column).offset;
-      words()[w] = read_bits(shape.rows, top + band * 32, lesser<int>(32, rows - band * 32),
-                             [&](int64_t at, int n) { return rule.bits(first + at, n); });
+    for (uint32_t word = threadIdx.x; word < (rows + 31) / 32 * width; word += kThreads) {
+      const auto [band, column] = shape.columns.divide(word);
+      const int64_t first = shape.first + shape.positions.offset(column);
+      const int count = lesser<int>(32, rows - band * 32);
+      uint32_t bits = read_bits(shape.rows, top + band * 32, count,
+                                [&](int64_t at, int n) { return rule.bits(first + at, n); });
+      uint32_t place = band * 32 * width + column - skipped;  // It wraps around before the block.
+#pragma unroll 8
+      for (int row = 0; row < count; ++row, place += width, bits >>= 1) {
+        if (place < kElements) bytes()[place] = bits;
+      }
     }
-    __syncthreads();  // Threads read words that others made.
-    last_word_ = count - 1;
+    __syncthreads();  // Threads read bytes that others wrote.
   }
 
   // Past the tensor's end they are arbitrary.
   __device__ uint32_t operator[](int u) const {
-    const uint32_t width = columns_.value();
-    auto [row, column] = columns_.divide(skipped_ + ((warp() * kVectors + u) * kWarp + lane()) * N);
-    uint32_t bits = 0;
-#pragma unroll
-    for (int e = 0; e < N; ++e) {
-      bits |= (words()[lesser(row / 32 * width + column, last_word_)] >> row % 32 & 1) << e;
-      if (++column == width) column = 0, ++row;
-    }
-    return bits;
+    const uint8_t* own = bytes() + ((warp() * kVectors + u) * kWarp + lane()) * N;
+    return truth_bits(Vec<uint8_t, N>::load_aligned(own), 0x01010101);
   }
 
  private:
-  __device__ static uint32_t* words() {
-    __shared__ uint32_t stored[kElements / 32 + 2 * tuning::kStagedColumns];
-    return stored;
+  __device__ static uint8_t* bytes() {
+    __shared__ uint4 stored[kElements / 16];
+    return reinterpret_cast<uint8_t*>(stored);
   }
-
-  const Divider& columns_;
-  uint32_t skipped_, last_word_;
 };
 
 }  // namespace torchmask::cuda

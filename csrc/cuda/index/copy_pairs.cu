@@ -18,13 +18,13 @@ __global__ __launch_bounds__(kThreads) void copy_pairs_kernel(
 #pragma unroll
   for (int u = 0; u < kBatch<T>; ++u) {
     values[u] = Element::all(element_of<T>(job.fill));
-    if (own.at[u].table == own.kNowhere) continue;
+    if (own.at[u].table == kNowhere<Int>) continue;
     values[u] =
         Element::load_aligned(kToTable ? members + own.at[u].member : table + own.at[u].table);
   }
 #pragma unroll
   for (int u = 0; u < kBatch<T>; ++u) {
-    if (kToTable ? own.at[u].table == own.kNowhere : !own.exists(u)) continue;
+    if (kToTable ? own.at[u].table == kNowhere<Int> : !own.exists(u)) continue;
     values[u].store_aligned(kToTable ? table + own.at[u].table : members + own.at[u].member);
   }
 }

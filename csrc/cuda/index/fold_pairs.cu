@@ -69,15 +69,15 @@ __global__ __launch_bounds__(kThreads) void fold_pairs_kernel(
   T seen[kBatch];
 #pragma unroll
   for (int u = 0; u < kBatch; ++u) {
-    if (!kSums && own.at[u].table != own.kNowhere) seen[u] = __ldcg(table + own.at[u].table);
+    if (!kSums && own.at[u].table != kNowhere<Int>) seen[u] = __ldcg(table + own.at[u].table);
   }
 #pragma unroll
   for (int u = 0; u < kBatch; ++u) {
     const Int target = own.at[u].table;
     T term = Type::widen(terms[u].get(0));
     if constexpr (kSums) {
-      if (sum_run(target, term) && target != own.kNowhere) add_to(table + target, term);
-    } else if (const bool is_max = job.reduction == Reduction::kMax; target != own.kNowhere) {
+      if (sum_run(target, term) && target != kNowhere<Int>) add_to(table + target, term);
+    } else if (const bool is_max = job.reduction == Reduction::kMax; target != kNowhere<Int>) {
       // Most terms are beaten already. So are all by a NaN, whatever its bits.
       const bool is_beaten = seen[u] != seen[u] || (is_max ? seen[u] > term : seen[u] < term);
       if (!is_beaten) raise_or_lower(is_max, table + target, term);

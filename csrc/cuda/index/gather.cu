@@ -19,9 +19,6 @@ struct Gather {
 
 constexpr int kBatch = tuning::kGatherElements;
 
-template <class Offset>
-constexpr Offset kNowhere = ~Offset{0};
-
 // Finds the input offsets of a thread's kBatch output elements, which start at `first` and lie 32
 // apart. Lanes past the output's end get offsets that are safe to read.
 struct LocateEach {

@@ -6,26 +6,37 @@ namespace {
 
 constexpr int kBatch = tuning::kScatterElements;
 
-__global__ __launch_bounds__(kThreads) void resolve_kernel(const job::Resolve job) {
-  int64_t rows[kBatch];
+// With an Index that is void, each load waits for the last, behind the test of the type.
+template <class Index>
+__global__ __launch_bounds__(kThreads) void resolve_kernel(const
+                                                           __grid_constant__ job::Resolve job) {
+  const Indices& indices = job.indices;
+  int64_t index[kBatch];
 #pragma unroll
-  for (int u = 0; u < kBatch; ++u)
-    rows[u] = job.indices.row(lesser(vector_start<kBatch, 1>(u), job.indices.count - 1));
+  for (int u = 0; u < kBatch; ++u) {
+    if constexpr (!std::is_void_v<Index>)
+      index[u] = static_cast<const Index*>(
+          indices.data)[lesser(vector_start<kBatch, 1>(u), indices.count - 1)];
+  }
 #pragma unroll
   for (int u = 0; u < kBatch; ++u) {
     const int64_t j = vector_start<kBatch, 1>(u);
-    if (job.rows.data && j < job.indices.count) job.rows.set(j, rows[u]);
+    if (j >= indices.count) return;
+    const int64_t row =
+        std::is_void_v<Index> ? indices.row(j) : indices.row(j, indices.resolve(index[u]));
+    if (job.rows.data) job.rows.set(j, row);
   }
 }
 
 // A block stops at its first find, so ids in no order cost one round, and few writes to the host.
+template <class Id>
 __global__ __launch_bounds__(kThreads) void find_descent_kernel(const job::FindDescent job) {
   const int64_t step = int64_t{gridDim.x} * kThreads * kBatch;
   for (int64_t done = 0; done < job.members; done += step) {
     bool falls = false;
 #pragma unroll
     for (int u = 0; u < kBatch; ++u)
-      falls |= job.falls_after(lesser(done + vector_start<kBatch, 1>(u), job.members - 2));
+      falls |= job.falls_after<Id>(lesser(done + vector_start<kBatch, 1>(u), job.members - 2));
     if (!__syncthreads_or(falls)) continue;
     if (threadIdx.x == 0) *job.found = 1;
     return;
@@ -53,12 +64,18 @@ __global__ __launch_bounds__(kThreads) void keep_last_kernel(const job::KeepLast
 
 template <>
 void run(const job::Resolve& job, const Queue& queue) {
-  launch(queue, resolve_kernel, ceil_div(job.indices.count, kThreads * kBatch), job);
+  const IndexType type = job.indices.type;
+  launch(queue,
+         type == IndexType::kInt32   ? resolve_kernel<int32_t>
+         : type == IndexType::kInt64 ? resolve_kernel<int64_t>
+                                     : resolve_kernel<void>,
+         ceil_div(job.indices.count, kThreads * kBatch), job);
 }
 
 template <>
 void run(const job::FindDescent& job, const Queue& queue) {
-  launch(queue, find_descent_kernel, multiprocessors() * tuning::kDescentThreads / kThreads, job);
+  launch(queue, job.ids.wide ? find_descent_kernel<uint64_t> : find_descent_kernel<uint32_t>,
+         multiprocessors() * tuning::kDescentThreads / kThreads, job);
 }
 
 template <>

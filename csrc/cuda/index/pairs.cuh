@@ -6,36 +6,54 @@
 
 namespace torchmask::cuda {
 
+// The offsets and the indices of the pairs with these numbers.
 template <class Int, int kBatch>
-struct OwnPairs {
-  static constexpr Int kNowhere = ~Int{0};
-
-  // `table` lacks the axis until `find_rows`. Threads past the end repeat the last pair.
+struct SomePairs {
   Offsets<Int> at[kBatch];
   int64_t index[kBatch];
 
-  // Starts the loads of the indices.
-  __device__ explicit OwnPairs(const Pairs& pairs) : pairs_(pairs) {
-    Int rest[kBatch];
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u) rest[u] = lesser<Int>(number(u), pairs.numel - 1);
+  SomePairs() = default;
+  __device__ SomePairs(const Pairs& pairs, Int (&numbers)[kBatch]) {
 #pragma unroll 1
     for (int d = 0; d < pairs.ndim - 1; ++d) {
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
-        const auto split = pairs.sizes[d].divide(rest[u]);
+        const auto split = pairs.sizes[d].divide(numbers[u]);
         at[u].advance(split.remainder, pairs.strides[d]);
-        rest[u] = split.quotient;
+        numbers[u] = split.quotient;
       }
     }
 #pragma unroll
-    for (int u = 0; u < kBatch; ++u) at[u].advance(rest[u], pairs.strides[pairs.ndim - 1]);
-    pairs.indices.type == IndexType::kInt32 ? load_indices<int32_t>() : load_indices<int64_t>();
+    for (int u = 0; u < kBatch; ++u) at[u].advance(numbers[u], pairs.strides[pairs.ndim - 1]);
+    pairs.indices.type == IndexType::kInt32
+        ? load_indices(static_cast<const int32_t*>(pairs.indices.data))
+        : load_indices(static_cast<const int64_t*>(pairs.indices.data));
+  }
+
+ private:
+  template <class Index>
+  __device__ void load_indices(const Index* data) {
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u) index[u] = data[at[u].index];
+  }
+};
+
+// Those of one thread of a grid that covers all. Threads past the end repeat the last pair.
+template <class Int, int kBatch>
+struct OwnPairs : SomePairs<Int, kBatch> {
+  using Base = SomePairs<Int, kBatch>;
+  using Base::at, Base::index;
+
+  __device__ explicit OwnPairs(const Pairs& pairs) : pairs_(pairs) {
+    Int numbers[kBatch];
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u) numbers[u] = lesser<Int>(number(u), pairs.numel - 1);
+    Base::operator=(Base(pairs, numbers));
   }
 
   __device__ bool exists(int u) const { return number(u) < Int(pairs_.numel); }
 
-  // Completes each offset in the table, or makes it kNowhere if there is no pair or no row.
+  // Adds the axis to each offset in the table, or makes it kNowhere if there is no pair or no row.
   __device__ void find_rows() {
     const Layout& axis = pairs_.axis;
     Int rest[kBatch];
@@ -57,18 +75,12 @@ struct OwnPairs {
     }
 #pragma unroll
     for (int u = 0; u < kBatch; ++u)
-      at[u].table = found[u] ? at[u].table + rest[u] * Int(axis.strides[axis.ndim - 1]) : kNowhere;
+      at[u].table =
+          found[u] ? at[u].table + rest[u] * Int(axis.strides[axis.ndim - 1]) : kNowhere<Int>;
   }
 
  private:
   __device__ static Int number(int u) { return Int(vector_start<kBatch, 1>(0)) + u * kWarp; }
-
-  template <class Index>
-  __device__ void load_indices() {
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u)
-      index[u] = static_cast<const Index*>(pairs_.indices.data)[at[u].index];
-  }
 
   const Pairs& pairs_;
 };

@@ -1,13 +1,33 @@
 // The segmented reduction. A team of threads takes the groups that start in one block of the sorted
 // list, and each thread some of their columns. So all teams stream about as many rows, however the
 // sizes of the groups vary.
+#include "combine.cuh"
 #include "empty_groups.h"
-#include "results.cuh"
+#include "terms.cuh"
 
 namespace torchmask::cuda {
 namespace {
 
 using Job = job::Reduce;
+
+// Floats share one reciprocal. A correction by the remainder then rounds each quotient as a
+// division would (Markstein, 1990), in a fraction of its code.
+template <class F, int N>
+__device__ void divide(F (&sums)[N], int64_t count) {
+  const float divisor = count, reciprocal = __frcp_rn(divisor);
+#pragma unroll
+  for (F& sum : sums) {
+    if constexpr (std::is_same_v<F, float>) {
+      const float rough = sum * reciprocal;
+      sum = isfinite(rough) ? fmaf(fmaf(-rough, divisor, sum), reciprocal, rough) : rough;
+    } else {
+      sum = mean_of(sum, count);
+    }
+  }
+}
+
+template <class Type, int N>
+constexpr int kPieces = kPerVector<BitsOf<Type>> / N;
 
 // One thread's columns of one group after another. Id is the type of the job's lists.
 template <class Type, int N, Kind kKind, class Id>
@@ -145,7 +165,19 @@ class Reducer {
   }
 
   __device__ void write(int64_t row, int64_t length) {
-    write_result<Type, kKind>(job_, columns_, o_, row, state_, length);
+    if (row == kNoRow) return;
+    const int64_t start = (o_ * job_.segments.rows + row) * job_.terms.inner;
+    if (!kGated && job_.includes_base) {
+      const Elements base = columns_.template load<Type>(job_.base, start);
+      fold([&](int e) { return base[e]; });
+    }
+    if (kKind == Kind::kSum && job_.reduction == Reduction::kMean)
+      divide(state_, length + job_.includes_base);
+    if (sizeof(BitsOf<Type>) < sizeof(F) && job_.writes_accumulators) {
+      columns_.store(job_.output, start, Own::template round<Accumulator<Type>>(state_));
+    } else {
+      columns_.store(job_.output, start, Own::template round<Type>(state_));
+    }
   }
 
   const Job& job_;

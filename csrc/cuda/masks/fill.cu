@@ -3,8 +3,9 @@
 namespace torchmask::cuda {
 namespace {
 
-template <class T>
-constexpr int kFillVectors = lesser(tuning::kFillVectors, 32 / kPerVector<T>);
+template <class T, int N>
+constexpr int kFillVectors =
+    N < kPerVector<T> ? tuning::kStridedElements : lesser(tuning::kFillVectors, 32 / N);
 
 // The two kinds of mask. Each gives the bits of a thread's vectors.
 struct ByteMask {
@@ -45,22 +46,23 @@ struct Fill {
 };
 
 // A vector that is filled whole is not read, and one that stays as it is, in place, is not touched.
-template <class T, class Map, class Mask>
+template <class T, class Map, class Mask, int N>
 __global__ __launch_bounds__(kThreads) void fill_kernel(const __grid_constant__ Fill<T, Map> op,
                                                         const __grid_constant__ Mask mask) {
-  constexpr int N = kPerVector<T>, kVectors = kFillVectors<T>;
+  constexpr int kVectors = kFillVectors<T, N>;
   uint32_t bits[kVectors];
   mask.template read<N>(op.numel, bits);
   const T value = op.value ? *op.value : element_of<T>(op.constant);
 
   int valid[kVectors];
-  Vec<T> vectors[kVectors];
+  Vec<T, N> vectors[kVectors];
 #pragma unroll
   for (int u = 0; u < kVectors; ++u) {
     valid[u] = overlap(vector_start<kVectors, N>(u), N, op.numel);
     bits[u] = (bits[u] ^ op.flip) & low_bits(N);
     if (bits[u] == 0 && op.input.data == op.output.data) valid[u] = 0;
-    vectors[u] = op.input.load(vector_start<kVectors, N>(u), bits[u] == low_bits(N) ? 0 : valid[u]);
+    vectors[u] = op.input.template load<N>(vector_start<kVectors, N>(u),
+                                           bits[u] == low_bits(N) ? 0 : valid[u]);
   }
 #pragma unroll
   for (int u = 0; u < kVectors; ++u) {
@@ -72,12 +74,18 @@ __global__ __launch_bounds__(kThreads) void fill_kernel(const __grid_constant__ 
   }
 }
 
-template <class T, class Map, class Mask>
-void launch_fill(const job::Fill& job, const Mask& mask, const Queue& queue) {
+template <class T, class Map, int N = kPerVector<T>>
+void launch_fill(const job::Fill& job, const Queue& queue) {
   const Fill<T, Map> op{job.numel,    job.invert ? ~0u : 0u,      static_cast<const T*>(job.value),
                         job.constant, Operand<T, Map>(job.input), Operand<T, Map>(job.output)};
-  launch(queue, fill_kernel<T, Map, Mask>,
-         ceil_div(job.numel, kThreads * kFillVectors<T> * kPerVector<T>), op, mask);
+  const int64_t blocks = ceil_div(job.numel, kThreads * kFillVectors<T, N> * N);
+  if (job.mask.element_size == MaskView::kBits) {
+    const BitMask mask{{static_cast<const uint64_t*>(job.mask.data)}, job.mask.layout};
+    launch(queue, fill_kernel<T, Map, BitMask, N>, blocks, op, mask);
+  } else {
+    launch(queue, fill_kernel<T, Map, ByteMask, N>, blocks, op,
+           ByteMask{Operand<uint8_t>(job.mask)});
+  }
 }
 
 }  // namespace
@@ -85,16 +93,10 @@ void launch_fill(const job::Fill& job, const Mask& mask, const Queue& queue) {
 template <>
 void run(const job::Fill& job, const Queue& queue) {
   with_element(job.element_size, [&](auto element) {
-    with_map(all_flat(job.input, job.output), [&](auto map) {
-      using T = decltype(element);
-      using Map = typename decltype(map)::type;
-      if (job.mask.element_size == MaskView::kBits) {
-        const BitMask mask{{static_cast<const uint64_t*>(job.mask.data)}, job.mask.layout};
-        launch_fill<T, Map>(job, mask, queue);
-      } else {
-        launch_fill<T, Map>(job, ByteMask{Operand<uint8_t>(job.mask)}, queue);
-      }
-    });
+    using T = decltype(element);
+    if (all_flat(job.input, job.output)) return launch_fill<T, Flat>(job, queue);
+    suit_vectors(kPerVector<T>, job.output, {&job.input}) ? launch_fill<T, Layout>(job, queue)
+                                                          : launch_fill<T, Layout, 1>(job, queue);
   });
 }
 

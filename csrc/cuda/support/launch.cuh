@@ -12,6 +12,10 @@ using tuning::kThreads;
 constexpr int kWarp = 32;
 constexpr int kWarps = kThreads / kWarp;
 
+// Stands for no offset.
+template <class Offset>
+constexpr Offset kNowhere = ~Offset{0};
+
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   if (status == cudaErrorNoKernelImageForDevice) {

@@ -2,6 +2,7 @@
 // those allow, and else element by element.
 #pragma once
 
+#include <initializer_list>
 #include <type_traits>
 
 #include "launch.cuh"
@@ -98,34 +99,22 @@ struct Vec {
 // contiguous. It selects overloads with no checks, for kernels that are bound by instructions.
 struct Whole {};
 
-// Calls body(e, offset) for elements [i, i + valid), with e known at compile time.
-template <int N, class Body>
-__device__ void for_each_offset(const Layout& layout, int64_t i, int valid, const Body& body) {
+// For a vector that spans several runs. Its code is long, so each kernel has only one copy.
+template <class T, int N>
+__device__ __noinline__ Vec<T, N> load_across_runs(const T* data, const Layout& layout, int64_t i,
+                                                   int valid) {
+  T elements[N] = {};  // Apart, so that no load waits for another.
   Run run{};
 #pragma unroll
   for (int e = 0; e < N; ++e, run.offset += run.stride, --run.length) {
     if (e >= valid) break;
     if (run.length == 0) run = layout.run(i + e);
-    body(e, run.offset);
+    elements[e] = data[run.offset];
   }
-}
-
-// For a vector that spans several runs. Their code is long, so each kernel has only one copy.
-template <class T, int N>
-__device__ __noinline__ Vec<T, N> load_across_runs(const T* data, const Layout& layout, int64_t i,
-                                                   int valid) {
-  T elements[N] = {};  // Apart, so that no load waits for another.
-  for_each_offset<N>(layout, i, valid, [&](int e, int64_t offset) { elements[e] = data[offset]; });
   Vec<T, N> vec;
 #pragma unroll
   for (int e = 0; e < N; ++e) vec.set(e, elements[e]);
   return vec;
-}
-
-template <class T, int N>
-__device__ __noinline__ void store_across_runs(T* data, const Layout& layout, int64_t i, int valid,
-                                               Vec<T, N> vec) {
-  for_each_offset<N>(layout, i, valid, [&](int e, int64_t offset) { data[offset] = vec.get(e); });
 }
 
 // A typed View. Map is Layout for any strides, or Flat for contiguous memory.
@@ -138,7 +127,7 @@ struct Operand {
   __host__ __device__ explicit Operand(const void* start, const Map& map = {})
       : data(static_cast<T*>(const_cast<void*>(start))), map(map) {}
 
-  __device__ T& operator[](int64_t i) const { return data[map.run(i).offset]; }
+  __device__ T& operator[](int64_t i) const { return data[map.offset(i)]; }
 
   __host__ __device__ bool is_aligned() const {
     return reinterpret_cast<uintptr_t>(data) % 16 == 0;
@@ -159,6 +148,7 @@ struct Operand {
   __device__ Vec<T, N> load(int64_t i, int valid) const {
     Vec<T, N> vec;
     if (valid == 0) return vec;
+    if constexpr (N == 1) return Vec<T, N>::load_aligned(&(*this)[i]);
     const Run run = map.run(i);
     const T* p = data + run.offset;
     if (is_one_access<N>(run, valid)) return Vec<T, N>::load_aligned(p);
@@ -172,28 +162,25 @@ struct Operand {
     return vec;
   }
 
+  // The elements must lie in one run.
   template <int N>
   __device__ void store(int64_t i, int valid, const Vec<T, N>& vec) const {
     if (valid == 0) return;
+    if constexpr (N == 1) return vec.store_aligned(&(*this)[i]);
     const Run run = map.run(i);
     T* p = data + run.offset;
     if (is_one_access<N>(run, valid)) return vec.store_aligned(p);
-    if (run.length >= valid) {
 #pragma unroll
-      for (int e = 0; e < N; ++e) {
-        if (e < valid) p[e * run.stride] = vec.get(e);
-      }
-      return;
+    for (int e = 0; e < N; ++e) {
+      if (e < valid) p[e * run.stride] = vec.get(e);
     }
-    if constexpr (!std::is_same_v<std::decay_t<Map>, Flat>)
-      store_across_runs(data, map, i, valid, vec);
   }
 
  private:
   template <int N>
   __device__ bool is_one_access(const Run& run, int valid) const {
-    return N == 1 || (valid == N && run.stride == 1 && run.length >= N &&
-                      Vec<T, N>::is_aligned(data + run.offset));
+    return valid == N && run.stride == 1 && run.length >= N &&
+           Vec<T, N>::is_aligned(data + run.offset);
   }
 };
 
@@ -212,6 +199,18 @@ void with_map(bool flat, const Body& body) {
 template <class... Views>
 bool all_flat(const Views&... views) {
   return (views.layout.is_flat() && ...);
+}
+
+// Whether a kernel should take these views in vectors of n elements, and not one element a lane.
+// A store must not span two runs, and a load that does so holds up its whole warp.
+inline bool suit_vectors(int n, const View& output, std::initializer_list<const View*> inputs) {
+  const auto run_length = [](const View& view) {
+    return view.layout.ndim == 1 ? 0 : view.layout.sizes[0].value();
+  };
+  for (const View* input : inputs) {
+    if (run_length(*input) % n != 0 && run_length(*input) < kWarp * n) return false;
+  }
+  return run_length(output) % n == 0;
 }
 
 // One bit for each element: whether it is nonzero, going by the `significant` bits.

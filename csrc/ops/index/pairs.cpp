@@ -5,8 +5,42 @@
 namespace torchmask {
 namespace {
 
-// The dims go in the members' order, or in the order of the table's memory. The dims along which
-// the members of one row are listed stay in theirs, which is that of a sum's terms.
+// As Widening does for Views. Returns the size of the wider element.
+int widen(Pairs& pairs, int element_size) {
+  const Offsets<> step = pairs.strides[0];
+  if (step.index != 0 || step.member != 1 || step.table != 1) return element_size;
+  c10::SmallVector<int64_t*, 16> strides;
+  for (int d = 1; d < pairs.ndim; ++d)
+    strides.append({&pairs.strides[d].member, &pairs.strides[d].table});
+  for (int d = 0; d < pairs.axis.ndim && pairs.indices.axis.value() > 1; ++d)
+    strides.push_back(&pairs.axis.strides[d]);
+
+  uint64_t multiples = pairs.sizes[0].value() | 16 / element_size;
+  for (void* data : {pairs.members, pairs.table})
+    multiples |= reinterpret_cast<uintptr_t>(data) / element_size;
+  for (const int64_t* stride : strides) multiples |= *stride;
+  const int factor = multiples & -multiples;
+
+  for (int64_t* stride : strides) *stride /= factor;
+  pairs.sizes[0] = Divider(pairs.sizes[0].value() / factor);
+  pairs.numel /= factor;
+  if (pairs.sizes[0].value() == 1 && pairs.ndim > 1) {  // Each row has become one element.
+    std::copy_n(pairs.sizes + 1, --pairs.ndim, pairs.sizes);
+    std::copy_n(pairs.strides + 1, pairs.ndim, pairs.strides);
+  }
+  return element_size * factor;
+}
+
+void copy_pairs(const Backend& backend, const Tensor& table, const Span& span,
+                const Indices& indices, const Constant& fill, const Tensor& members,
+                bool to_table) {
+  job::CopyPairs job{pairs_of(table, span, indices, members, to_table), 0, to_table, fill};
+  job.element_size = widen(job.pairs, table.element_size());
+  backend.run(&job);
+}
+
+}  // namespace
+
 Pairs pairs_of(const Tensor& table, const Span& span, const Indices& indices, const Tensor& members,
                bool in_table_order) {
   struct Dim {
@@ -49,42 +83,6 @@ Pairs pairs_of(const Tensor& table, const Span& span, const Indices& indices, co
   if (pairs.ndim == 0) pairs.sizes[pairs.ndim++] = Divider(1);
   return pairs;
 }
-
-// As Widening does for Views. Returns the size of the wider element.
-int widen(Pairs& pairs, int element_size) {
-  const Offsets<> step = pairs.strides[0];
-  if (step.index != 0 || step.member != 1 || step.table != 1) return element_size;
-  c10::SmallVector<int64_t*, 16> strides;
-  for (int d = 1; d < pairs.ndim; ++d)
-    strides.append({&pairs.strides[d].member, &pairs.strides[d].table});
-  for (int d = 0; d < pairs.axis.ndim && pairs.indices.axis.value() > 1; ++d)
-    strides.push_back(&pairs.axis.strides[d]);
-
-  uint64_t multiples = pairs.sizes[0].value() | 16 / element_size;
-  for (void* data : {pairs.members, pairs.table})
-    multiples |= reinterpret_cast<uintptr_t>(data) / element_size;
-  for (const int64_t* stride : strides) multiples |= *stride;
-  const int factor = multiples & -multiples;
-
-  for (int64_t* stride : strides) *stride /= factor;
-  pairs.sizes[0] = Divider(pairs.sizes[0].value() / factor);
-  pairs.numel /= factor;
-  if (pairs.sizes[0].value() == 1 && pairs.ndim > 1) {  // Each row has become one element.
-    std::copy_n(pairs.sizes + 1, --pairs.ndim, pairs.sizes);
-    std::copy_n(pairs.strides + 1, pairs.ndim, pairs.strides);
-  }
-  return element_size * factor;
-}
-
-void copy_pairs(const Backend& backend, const Tensor& table, const Span& span,
-                const Indices& indices, const Constant& fill, const Tensor& members,
-                bool to_table) {
-  job::CopyPairs job{pairs_of(table, span, indices, members, to_table), 0, to_table, fill};
-  job.element_size = widen(job.pairs, table.element_size());
-  backend.run(&job);
-}
-
-}  // namespace
 
 void gather_into(const Backend& backend, const Tensor& table, const Span& span,
                  const Indices& indices, const Constant& fill, const Tensor& members,

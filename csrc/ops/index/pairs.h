@@ -6,6 +6,11 @@
 
 namespace torchmask {
 
+// The dims go in the members' order, or in the order of the table's memory. The dims along which
+// the members of one row are listed stay in theirs, which is that of a sum's terms.
+Pairs pairs_of(const Tensor& table, const Span& span, const Indices& indices, const Tensor& members,
+               bool in_table_order);
+
 // members = table[index], or `fill` where there is no row. The members are contiguous. Whole rows
 // of a contiguous table go to job::Gather, which takes `order`.
 void gather_into(const Backend& backend, const Tensor& table, const Span& span,

@@ -7,6 +7,7 @@
 #include "../../cpu/tuning.h"
 #include "../support/in_place.h"
 #include "pairs.h"
+#include "tiles.h"
 
 namespace torchmask {
 namespace {
@@ -41,6 +42,10 @@ class Reducer : ReduceInto {
 
   void operator()() const {
     if (output.numel() == 0) return checked_.check_all(op_);
+    if (wants_tiles()) {
+      if (const Tiles tiles(output, at.span, members, reduction, includes_base); tiles.fit())
+        return in_tiles(tiles);
+    }
     skips_sort() ? without_sort() : with_sort();
   }
 
@@ -52,24 +57,60 @@ class Reducer : ReduceInto {
     return size_of(number_of(dtype)) == 2 ? c10::promoteTypes(dtype, at::kFloat) : dtype;
   }
 
-  bool skips_sort() const {
-    const bool passes_over_output = wide_dtype() != dtype_ || reduction == Reduction::kMean;
-    if (sort.defined() || (passes_over_output && axis_.length > kCopiedRows * count_)) return false;
-    const int64_t terms = axis_.outer * count_ * axis_.inner;
-    const bool narrow = are_narrow(output, axis_.inner);
-    if (!backend_.gpu()) return narrow || terms < cpu::tuning::kUnsortedElements;
+  int64_t terms() const { return axis_.outer * count_ * axis_.inner; }
+  bool passes_over_output() const {
+    return wide_dtype() != dtype_ || reduction == Reduction::kMean;
+  }
+  bool is_sparse() const { return axis_.length > kCopiedRows * count_; }
 
-    // Atomics add in no fixed order, which only a plain sum of floats may show.
-    const bool is_plain_sum = reduction == Reduction::kSum && includes_base;
-    if (is_sum(reduction) && !at::isIntegralType(reduced_as(dtype_), /*includeBool=*/false) &&
-        (!is_plain_sum || deterministic || at::globalContext().deterministicAlgorithms())) {
+  // Atomics add in no fixed order, which only a plain sum of floats may show.
+  bool may_use_atomics() const {
+    return !is_sum(reduction) || at::isIntegralType(reduced_as(dtype_), /*includeBool=*/false) ||
+           (reduction == Reduction::kSum && includes_base && !deterministic &&
+            !at::globalContext().deterministicAlgorithms());
+  }
+
+  // They pass over the output once, but take each term more slowly than an atomic does.
+  bool wants_tiles() const {
+    if (!backend_.gpu() || sort.defined()) return false;
+    const bool atomics_serve = may_use_atomics() && !passes_over_output();
+    if (in_place_ ? atomics_serve || is_sparse() : atomics_serve && count_ > axis_.length)
       return false;
-    }
+    return are_narrow(output, axis_.inner) ||
+           terms() < backend_.gpu()->tuning().unsorted_widened_elements;
+  }
+
+  bool skips_sort() const {
+    if (sort.defined() || (passes_over_output() && is_sparse())) return false;
+    const bool narrow = are_narrow(output, axis_.inner);
+    if (!backend_.gpu()) return narrow || terms() < cpu::tuning::kUnsortedElements;
+    if (!may_use_atomics()) return false;
     const Gpu::Tuning tuning = backend_.gpu()->tuning();
-    if (!passes_over_output && (terms < tuning.unsorted_elements || !output.is_contiguous()))
+    if (!passes_over_output() && (terms() < tuning.unsorted_elements || !output.is_contiguous()))
       return true;
-    return terms < tuning.unsorted_widened_elements ||
+    return terms() < tuning.unsorted_widened_elements ||
            (narrow && (!is_sum(reduction) || count_ / axis_.length < tuning.crowded_row));
+  }
+
+  // Calls write(results) once the output may be changed, with a contiguous tensor that becomes it.
+  void write_in_place(c10::function_ref<void(const Tensor&)> write) const {
+    const Tensor results =
+        output.is_contiguous() ? output : allocate(output.sym_sizes(), output.options());
+    mark_changed(output);
+    write(results);
+    if (!results.is_same(output)) output.copy_(results);
+  }
+
+  void in_tiles(const Tiles& tiles) const {
+    if (in_place_) {
+      if (checked_.indices.fault) checked_.check_all(op_);
+      write_in_place([&](const Tensor& results) {
+        tiles.fold(backend_, checked_.unreported(), base, results);
+      });
+    } else {
+      tiles.fold(backend_, checked_.indices, base, output);
+      checked_.raise_if_bad(op_);
+    }
   }
 
   void without_sort() const {
@@ -132,20 +173,15 @@ class Reducer : ReduceInto {
     const Terms terms(dtype_, axis_.outer, axis_.inner, members);
     const Tensor ids = sort.defined() ? at.index : checked_.to_ids(id_dtype(count_, axis_.length));
     const bool is_sorted = checked_.are_known_sorted(ids);
-    const Tensor results =
-        output.is_contiguous() ? output : allocate(output.sym_sizes(), output.options());
     std::optional<Grouping> grouping;
-    const auto reduce = [&] {
+    const auto reduce = [&](const Tensor& results) {
       terms.reduce(backend_, *grouping, reduction, base, includes_base, results);
     };
     checked_.raise_if_bad(op_, [&] {
       grouping.emplace(backend_, ids, sort, axis_.length, is_sorted);
-      if (!in_place_) reduce();
+      if (!in_place_) reduce(output);
     });
-    if (!in_place_) return;
-    mark_changed(output);
-    reduce();
-    if (!results.is_same(output)) output.copy_(results);
+    if (in_place_) write_in_place(reduce);
   }
 
   const std::string_view op_;

@@ -205,12 +205,6 @@ Tensor index_copy(const Tensor& input, int64_t dim, const Tensor& index, const T
   return write_slices(op, input, dim, index, source, {}, check, kInPlace);
 }
 
-// index_copy along dim 0 for checked ids, of which -1 is skipped. It serves embedding's max_norm.
-template <bool kInPlace>
-Tensor put_ids(const Tensor& input, const Tensor& ids, const Tensor& source) {
-  return write_rows("embedding", input, {ids, kResolved, {0}}, source, {}, false, kInPlace);
-}
-
 Tensor scatter(const char* op, const Tensor& given, int64_t dim, const Tensor& given_index,
                const Tensor& given_source, std::string_view name, bool includes_input, bool check,
                bool in_place) {
@@ -265,7 +259,6 @@ TORCH_LIBRARY_FRAGMENT(torchmask, library) {
       library, "index_add", "int dim, Tensor index, Tensor source, Scalar alpha, bool check");
   define_writers<index_copy<false>, index_copy<true>>(
       library, "index_copy", "int dim, Tensor index, Tensor source, bool check");
-  define_writers<put_ids<false>, put_ids<true>>(library, "put_ids", "Tensor ids, Tensor source");
   define_writers<scatter_add<false>, scatter_add<true>>(
       library, "scatter_add", "int dim, Tensor index, Tensor src, bool check");
   define_writers<scatter_reduce<false>, scatter_reduce<true>>(

@@ -113,12 +113,9 @@ void Terms::reduce_as_given(const Backend& backend, const Grouping& grouping, Re
   const Segments& groups = grouping.segments;
   if (base.defined() && !base.is_contiguous()) base = output.copy_(base);
 
-  const Gpu* gpu = backend.gpu();
-  const bool scans = gpu && !job_.gate.by_group.data &&
-                     job_.inner * size_of(job_.type) <= gpu->tuning().scanned_row_bytes;
   c10::SmallVector<int64_t, 8> spans;
   int64_t nodes = 0;
-  for (int64_t span = kFanOut; !scans && grouping.longest / (span / kFanOut) >= kMostEntries;
+  for (int64_t span = kFanOut; grouping.longest / (span / kFanOut) >= kMostEntries;
        span *= kFanOut) {
     spans.push_back(span);
     nodes += groups.members / span;
@@ -149,8 +146,7 @@ void Terms::reduce_as_given(const Backend& backend, const Grouping& grouping, Re
          base.defined() && includes_base,
          output.data_ptr(),
          output.scalar_type() != dtype_};
-  const job::ScanReduce scan{job};
-  scans ? gpu->run(job::AnyGpuJob(&scan)) : backend.run(&job);
+  backend.run(&job);
 }
 
 void Terms::list(const Backend& backend, int64_t members, Integers order, const Tensor& ids,

@@ -23,11 +23,13 @@ struct Sizes {
 };
 
 // Whether a large product should simply be dropout and matrix products. With few features, the
-// dropped copy is no larger than a few outputs. And those products read a transposed x in place.
+// dropped copy is no larger than a few outputs, and with few tokens, than a few weights. And those
+// products read a transposed x in place.
 bool is_plain(const Products& p, const Sizes& sizes) {
-  constexpr int64_t kLarge = 1 << 18, kFewFeatures = 128, kFeaturesPerRank = 8;
+  constexpr int64_t kLarge = 1 << 18, kFewFeatures = 128, kManyFeatures = 1 << 16, kFewRanks = 8;
   if (sizes.tokens * sizes.features < kLarge) return false;
-  return sizes.features < greater(kFewFeatures, kFeaturesPerRank * sizes.rank) ||
+  return sizes.features < greater(kFewFeatures, kFewRanks * sizes.rank) ||
+         (sizes.features >= kManyFeatures && sizes.tokens < kFewRanks * sizes.rank) ||
          (p.x.defined() && p.x.stride(0) == 1 && !p.x.is_contiguous());
 }
 

@@ -22,16 +22,28 @@ bool is_one_value(const Tensor& tensor) {
 }
 
 // Single elements are added in the tile kernel. Rows are a reduction with one member to a group.
+bool adds_by_tile(const Axis& axis, ScalarType dtype) {
+  return moves_by_tile(axis, axis.inner) && reduced_as(dtype) == dtype && !at::isComplexType(dtype);
+}
+
+// The rows of the first `count` trues, with kNoRow for each that is missing.
+Tensor list_rows(const Tensor& packed, const Axis& axis, int64_t count) {
+  return positions(packed, SymInt(axis.length), count, kNoRow, true)
+      .to(id_dtype(count, axis.length));
+}
+
+void add_rows(const Backend& backend, const Tensor& values, const Tensor& rows, const Tensor& base,
+              const Axis& axis, const Tensor& output) {
+  Terms(output.scalar_type(), axis.outer, axis.inner, values)
+      .reduce(backend, Grouping::of_distinct(rows, axis.length), Reduction::kSum, base, true,
+              output);
+}
+
 void run_addition(const Backend& backend, const Tensor& values, const Tensor& packed, Tensor base,
                   int64_t dim, const Axis& axis, const Tensor& output) {
   const ScalarType dtype = output.scalar_type();
-  if (!moves_by_tile(axis, axis.inner) || reduced_as(dtype) != dtype || output.is_complex()) {
-    const Tensor rows = positions(packed, SymInt(axis.length), values.size(dim), kNoRow, true)
-                            .to(id_dtype(values.size(dim), axis.length));
-    return Terms(dtype, axis.outer, axis.inner, values)
-        .reduce(backend, Grouping::of_distinct(rows, axis.length), Reduction::kSum, base, true,
-                output);
-  }
+  if (!adds_by_tile(axis, dtype))
+    return add_rows(backend, values, list_rows(packed, axis, values.size(dim)), base, axis, output);
   if (!base.is_contiguous()) base = output.copy_(base);
   const Tensor terms = is_one_value(values) ? values : values.contiguous();
   job::Merge job{static_cast<int>(output.element_size()),
@@ -182,18 +194,24 @@ void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& pa
                     Shape mask_shape, CountRule rule, bool check, bool adds) {
   with_derivatives(values, packed, target, dim, mask_shape, rule, adds, [&] {
     const Backend backend(target.device());
-    enforce_counts(backend, values, packed, dim, concrete(mask_shape), rule, check);
-    mark_changed(target);
     const int64_t dims = mask_shape.size();
     const Axis axis(target.sizes(), dim, dims);
-    if (adds || (target.is_contiguous() && moves_by_tile(axis, axis.inner))) {
+    const bool by_tile = adds ? adds_by_tile(axis, target.scalar_type())
+                              : target.is_contiguous() && moves_by_tile(axis, axis.inner);
+    // Otherwise it is a scatter, whose time goes by the values and not by the target.
+    const int64_t count =
+        lesser(values.size(dim), backend.gpu() ? axis.length : wait_for_count(packed));
+    Tensor rows;
+    enforce_counts(backend, values, packed, dim, concrete(mask_shape), rule, check, [&] {
+      if (!by_tile && target.numel() > 0) rows = list_rows(packed, axis, count);
+    });
+    mark_changed(target);
+    if (!rows.defined()) {
       run_merge(backend, values, packed, target, 0, dim, dims, adds, target);
-    } else if (target.numel() >
-               0) {  // A scatter, whose time goes by the values and not by the target.
-      const int64_t count = lesser(values.size(dim), axis.length);
-      const Tensor rows = positions(packed, SymInt(axis.length), count, kNoRow, true);
-      put_pairs(backend, target, {dim, dims}, resolved_indices(rows, axis.length),
-                values.narrow(dim, 0, count));
+    } else if (const Tensor used = values.narrow(dim, 0, count); adds) {
+      add_rows(backend, used, rows, target, axis, target);
+    } else {
+      put_pairs(backend, target, {dim, dims}, resolved_indices(rows, axis.length), used);
     }
     return target;
   });

@@ -18,7 +18,7 @@ class Gpu {
     uint64_t heavy_gather_bytes, heavy_bytes_per_index;
     int64_t early_list_width;
     int64_t unsorted_elements, unsorted_widened_elements, crowded_row, long_sort;
-    int64_t scanned_row_bytes, uncached_members;
+    int64_t uncached_members;
     int64_t undropped_rank;
   };
 
