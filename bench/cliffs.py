@@ -129,7 +129,7 @@ def compress(d: Draw) -> Pair:
 def masked_put_(d: Draw) -> Pair:
     d.backward = False
     x, (mask, dim) = d.data(), d.mask_over_dims()
-    key = (*[slice(None)] * dim, mask)
+    key: Any = (*[slice(None)] * dim, mask)
 
     def stock(x: Tensor, values: Tensor) -> Tensor:
         x[key] = values
@@ -203,7 +203,8 @@ def scatter_reduce(d: Draw) -> Pair:
 
 def embedding_bag(d: Draw) -> Pair:
     d.shape = (math.prod(d.shape[:-1]), d.shape[-1])
-    ids, mode = d.index(d.shape[0]), d.note("mode", d.choice(["sum", "mean"]))
+    ids = d.index(d.shape[0])
+    mode: Any = d.note("mode", d.choice(["sum", "mean"]))
     offsets = torch.arange(0, len(ids), d.note("bag", d.choice([2, 17, 250])), device=d.device)
     ours, stock = (
         partial(f, ids, offsets=offsets, mode=mode) for f in (tm.embedding_bag, F.embedding_bag)

@@ -68,7 +68,7 @@ class Draw(random.Random):
             step = self.choice([1, 1, 2])
             room[cut] = shape[cut] * step + self.choice([0, 1] if step > 1 else [1, 3, shape[cut]])
         whole = torch.empty_permuted(room, order, dtype=self.dtype, device=self.device).normal_()
-        tensor = whole[(*[slice(None)] * cut, slice(0, shape[cut] * step, step))]
+        tensor: Tensor = whole[(*[slice(None)] * cut, slice(0, shape[cut] * step, step))]
         self.note("strides", not tensor.is_contiguous() and tensor.stride())
         return tensor
 
@@ -76,7 +76,7 @@ class Draw(random.Random):
         return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
     def weight(self, rows: int, columns: int) -> Tensor:
-        return (torch.randn(rows, columns, device=self.device) / columns**0.5).to(self.dtype)
+        return torch.randn(rows, columns, device=self.device).div(math.sqrt(columns)).to(self.dtype)
 
     def _density(self) -> float:
         return self.note("density", self.choice([0.02, 0.15, 0.5, 0.5, 0.9]))

@@ -1,4 +1,6 @@
-"""Writes stored results into the docs: the tables of performance.md, and the chart.
+"""Writes stored results into the docs: the tables of two pages, and the chart.
+
+The pages are the docs' performance.md, and the README.md beside the results.
 
 A table goes between the lines `<!-- DEVICE SUITE -->` and `<!-- end -->`.
 """
@@ -6,11 +8,12 @@ A table goes between the lines `<!-- DEVICE SUITE -->` and `<!-- end -->`.
 import argparse
 import json
 import re
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench import chart
+from bench import chart, cliffs
 from bench.case import Row
 
 _CHARTED = [
@@ -124,6 +127,26 @@ def _routes(rows: list[Row]) -> str:
     return _table(["Speedup", *(f"`{op}`" for op in ops)], map(cells, rows))
 
 
+def _cliffs(rows: list[Row]) -> str:
+    on_gpu = any("kernel_speedup" in row for row in rows)
+
+    def cells(family: str) -> list[str]:
+        own = sorted((r for r in rows if r["family"] == family), key=lambda r: r["speedup"])
+        missed, worst = [r for r in own if not r["met"]], own[0]
+        slow_kernels = sum(r.get("kernel_speedup", 0) < cliffs.LEAST_SPEEDUP for r in missed)
+        return [
+            family,
+            f"{statistics.median(r['speedup'] for r in own):.2f}",
+            f"{len(missed)} of {len(own)}",
+            *[str(slow_kernels)] * on_gpu,
+            f"{worst['speedup']:.2f}",
+            f"`{worst['name'].split()[0]}`: {worst['case']}",
+        ]
+
+    header = ["Family", "Median", "Below 0.8", *["In kernel time too"] * on_gpu, "Worst", "Which"]
+    return _table(header, map(cells, dict.fromkeys(row["family"] for row in rows)))
+
+
 def _startup(rows: list[Row]) -> str:
     return _table(
         ["Step", "Seconds", "Target"],
@@ -138,6 +161,7 @@ _TABLES: dict[str, Callable[[list[Row]], str]] = {
     **dict.fromkeys(["models", "programs"], _models),
     "lora": _lora,
     "routes": _routes,
+    "cliffs": _cliffs,
     "startup": _startup,
 }
 
@@ -145,7 +169,8 @@ _TABLES: dict[str, Callable[[list[Row]], str]] = {
 def _hardware(machine: dict[str, Any]) -> str:
     host = f"{machine['threads']} threads of an {machine['processor']}"
     where = host if machine["device"] == "CPU" else machine["device"]
-    return f"{where}, torch {machine['torch']}, copy at {machine['copy_gb_per_s']:,.0f} GB/s"
+    seed = f", seed {machine['seed']}" if "seed" in machine else ""
+    return f"{where}, torch {machine['torch']}, copy at {machine['copy_gb_per_s']:,.0f} GB/s{seed}"
 
 
 def write(results: Path, docs: Path) -> None:
@@ -157,9 +182,9 @@ def write(results: Path, docs: Path) -> None:
         table = _TABLES[marker["suite"]](suite["rows"])
         return f"{marker[1]}\n{_hardware(suite['machine'])}:\n\n{table}\n<!-- end -->"
 
-    page = docs / "performance.md"
     markers = r"(?s)(<!-- (?P<device>\w+) (?P<suite>\w+) -->).*?<!-- end -->"
-    page.write_text(re.sub(markers, fill, page.read_text()))
+    for page in (docs / "performance.md", results / "README.md"):
+        page.write_text(re.sub(markers, fill, page.read_text()))
     large = load("cuda", "large")
     rows = {row["name"]: row for row in large["rows"]}
     title = f"Time as a multiple of the memory floor, on an {large['machine']['device']}"

@@ -12,7 +12,7 @@ from support import ROOT
 import torchmask as tm
 from bench import report
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), ROOT / "bench/results/README.md"]
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
@@ -36,7 +36,7 @@ def test_code_in_the_docs(page):
 
 
 def test_the_reference_names_everything_public():
-    text = (ROOT / "docs" / "api.md").read_text()
+    text = "".join(page.read_text() for page in [ROOT / "docs/api.md", *ROOT.glob("docs/api/*.md")])
     assert [
         name for name in tm.__all__ + tm.nn.__all__ if not re.search(rf"\b{name}\b", text)
     ] == []
@@ -49,7 +49,8 @@ def test_links(page):
 
 
 def test_the_figures_are_those_of_the_stored_results(tmp_path):
-    shutil.copy(ROOT / "docs" / "performance.md", tmp_path)
-    report.write(ROOT / "bench" / "results", tmp_path)
-    for name in ("performance.md", "chart.svg"):
-        assert (tmp_path / name).read_text() == (ROOT / "docs" / name).read_text()
+    for folder in ("docs", "bench/results"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    report.write(tmp_path / "bench/results", tmp_path / "docs")
+    for name in ("docs/performance.md", "docs/chart.svg", "bench/results/README.md"):
+        assert (tmp_path / name).read_text() == (ROOT / name).read_text()

@@ -182,7 +182,8 @@ struct Resolve {
   Integers rows;
 };
 
-// Sets `*found` unless two or more ids are sorted, with kNoRow last.
+// Sets `*found` if an id is less than the one before it. kNoRow counts as the greatest. There are
+// two ids or more.
 struct FindDescent {
   int64_t members;
   Integers ids;

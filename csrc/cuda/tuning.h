@@ -48,8 +48,8 @@ constexpr int64_t kUndroppedRank = 32;
 // short patches, but there each of a patch's columns costs one Philox call more.
 constexpr int kOddPatchRows = 16;
 
-// In such dropout, rows of up to this many elements get their keep bits through shared memory. If
-// they are made of vectors, they do so only below this many.
+// In channels_last dropout, keep bits pass through shared memory if a row is misaligned and has at
+// most kStagedColumns elements, or is aligned and has fewer than kStagedVectors vectors.
 constexpr int kStagedColumns = 512, kStagedVectors = 4;
 
 // Data that one warp of compress or merge passes through shared memory.

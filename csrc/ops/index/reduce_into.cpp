@@ -115,27 +115,28 @@ class Reducer : ReduceInto {
 
   void without_sort() const {
     const ScalarType wide = wide_dtype();
-    if (wide != dtype_ || !in_place_) {
-      const Tensor results =
-          wide == dtype_ ? output : allocate(output.sym_sizes(), output.options().dtype(wide));
-      base.defined() ? results.copy_(base) : results.zero_();
-      fold_into(results, checked_.indices);
-      checked_.raise_if_bad(op_, [&] {
-        if (!in_place_ && wide != dtype_) output.copy_(results);
-      });
-      if (in_place_) mark_changed(output), output.copy_(results);
-    } else if (checked_.indices.fault && output.nbytes() < at.index.nbytes() / 2) {
-      // A copy to go back to costs less than a pass over the indices.
-      const Tensor before = output.clone();
-      output.mutable_data_ptr();
-      fold_into(output, checked_.indices);
-      checked_.find_bad_index() ? void(output.copy_(before)) : mark_changed(output);
+    // In place, nothing is written until the indices have passed. A small output gathers its terms
+    // in a copy meanwhile, which costs less than a pass over the indices.
+    const bool must_check = in_place_ && checked_.indices.fault;
+    if (wide != dtype_ || (must_check && output.nbytes() < at.index.nbytes() / 2)) {
+      const Tensor results = allocate(output.sym_sizes(), output.options().dtype(wide));
+      fold_into(with_base(results), checked_.indices);
+      if (!in_place_) return checked_.raise_if_bad(op_, [&] { output.copy_(results); });
       checked_.raise_if_bad(op_);
-    } else {
-      if (checked_.indices.fault) checked_.check_all(op_);
+      mark_changed(output);
+      output.copy_(results);
+    } else if (in_place_) {
+      if (must_check) checked_.check_all(op_);
       mark_changed(output);
       fold_into(output, checked_.unreported());
+    } else {
+      fold_into(with_base(output), checked_.indices);
+      checked_.raise_if_bad(op_);
     }
+  }
+
+  Tensor with_base(const Tensor& results) const {
+    return base.defined() ? results.copy_(base) : results.zero_();
   }
 
   // It allocates all that it needs before it writes.
