@@ -8,7 +8,7 @@ namespace {
 
 // Does the job for indices that are all rows as they stand, in loops that vectorise.
 template <class Index>
-bool try_plain(const job::Resolve& job, int64_t begin, int64_t end) {
+bool copy_if_in_range(const job::Resolve& job, int64_t begin, int64_t end) {
   const auto* index = static_cast<const Index*>(job.indices.data);
   const uint64_t last = job.indices.axis.value() - 1;
   uint64_t signs = 0;
@@ -33,14 +33,15 @@ template <>
 void run(const job::Resolve& job) {
   constexpr int64_t kBlock = 1024;
   const IndexType type = job.indices.type;
-  const bool may_be_plain = (type == IndexType::kInt32 || type == IndexType::kInt64) &&
-                            !(job.indices.aligned && job.rows.data);
-  const auto plain = type == IndexType::kInt32 ? try_plain<int32_t> : try_plain<int64_t>;
+  const bool may_copy = (type == IndexType::kInt32 || type == IndexType::kInt64) &&
+                        !(job.indices.aligned && job.rows.data);
+  const auto try_copy =
+      type == IndexType::kInt32 ? copy_if_in_range<int32_t> : copy_if_in_range<int64_t>;
   parallel_for(job.indices.count, grain_for(4), [&](int64_t begin, int64_t end) {
     const auto [indices, rows] = job;  // The compiler can see that the stores leave a copy alone.
     for (; begin < end; begin += kBlock) {
       const int64_t stop = lesser(begin + kBlock, end);
-      if (may_be_plain && plain(job, begin, stop)) continue;
+      if (may_copy && try_copy(job, begin, stop)) continue;
       for (int64_t j = begin; j < stop; ++j) {
         const int64_t row = indices.row(j);
         if (rows.data) rows.set(j, row);

@@ -44,7 +44,7 @@ class PairLoops {
       : pairs_(pairs),
         visitor_(visitor),
         index_(static_cast<const Index*>(pairs.indices.data)),
-        plain_length_(pairs.axis.ndim == 1 ? pairs.indices.axis.value() : 0),
+        direct_length_(pairs.axis.ndim == 1 ? pairs.indices.axis.value() : 0),
         axis_stride_(pairs.axis.strides[0]),
         is_far_(pairs.axis.last_offset() * sizeof(*visitor.table) >= tuning::kUncachedBytes) {}
 
@@ -72,7 +72,7 @@ class PairLoops {
         if (const int64_t ahead = k + tuning::kElementsAhead; kPrefetches && ahead < n)
           self.prefetch_row(table + ahead * step.table, index[ahead * step.index]);
         if (const uint64_t position = index[k * step.index];
-            __builtin_expect(position < self.plain_length_, true)) {
+            __builtin_expect(position < self.direct_length_, true)) {
           self.visitor_.one(member[k * step.member],
                             table[k * step.table + position * self.axis_stride_]);
         } else if (const int64_t offset = offset_of(self.pairs_, position); offset != kNowhere) {
@@ -94,8 +94,8 @@ class PairLoops {
         self.prefetch_row(table + tuning::kRowsAhead * row_step.table,
                           self.index_[at.index + tuning::kRowsAhead * row_step.index]);
       const uint64_t position = self.index_[at.index];
-      const int64_t offset = position < self.plain_length_ ? position * self.axis_stride_
-                                                           : offset_of(self.pairs_, position);
+      const int64_t offset = position < self.direct_length_ ? position * self.axis_stride_
+                                                            : offset_of(self.pairs_, position);
       if (offset == kNowhere) {
         for (int64_t k = 0; k < n; ++k) self.visitor_.none(member[k * step.member]);
       } else if (step.member == 1 && step.table == 1) {
@@ -114,7 +114,7 @@ class PairLoops {
 
   template <class Element>
   __attribute__((always_inline)) void prefetch_row(const Element* origin, uint64_t index) const {
-    if (index < plain_length_) {
+    if (index < direct_length_) {
       prefetch(origin, index * axis_stride_ * sizeof(Element));
     } else if (index < uint64_t(pairs_.indices.axis.value())) {
       prefetch(origin, offset_of(pairs_, index) * sizeof(Element));
@@ -124,7 +124,7 @@ class PairLoops {
   const Pairs& pairs_;
   const Visitor visitor_;
   const Index* index_;
-  const uint64_t plain_length_;  // Positions below it need neither a mode nor a Layout.
+  const uint64_t direct_length_;  // Positions below it need neither a mode nor a Layout.
   const int64_t axis_stride_;
   const bool is_far_;
 };

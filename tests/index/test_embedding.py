@@ -67,6 +67,11 @@ def test_max_norm_of_every_order(device, dtype, order, layout, width):
     torch.testing.assert_close(weight, exact.to(dtype), **loose)
 
 
+def test_max_norm_with_no_ids_asks_nothing_of_the_weight(device):
+    weight, ids = torch.ones(1, 3, device=device).expand(4, 3), torch.ones(0, dtype=torch.int64)
+    assert tm.embedding(ids, weight, max_norm=1).shape == (0, 3)
+
+
 def test_max_norm_needs_no_row_for_each_id(device):
     weight, ids = random((50, 512), device=device), torch.randint(50, (4000,), device=device)
     peak, result = peak_and_kept(lambda: tm.embedding(ids, weight, max_norm=1), device)

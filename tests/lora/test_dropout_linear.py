@@ -86,6 +86,17 @@ def test_at_extreme_shapes(device, dtype, tokens, features, rank):
         assert_near(actual, wanted, dtype)
 
 
+@pytest.mark.parametrize("shape", [(4095, 64), (4096, 64), (4096, 256)])
+@pytest.mark.parametrize("layout", ["contiguous", "permuted"])
+def test_the_gradient_of_a_float32_weight_need_not_fit_float16(device, shape, layout):
+    x = LAYOUTS[layout](torch.ones(shape, device=device))
+    weight = torch.zeros(8, shape[1], device=device, requires_grad=True)
+    with torch.autocast(device, HALF):
+        y = tm.dropout_linear(x, weight, seed=1)
+    y.backward(torch.full_like(y, 32))
+    assert torch.equal(weight.grad[0].cpu(), 64.0 * reference_mask(shape, 0.5, 1).sum(0))
+
+
 def test_a_large_transposed_input(device):
     weight, bias = random((8, 520), BF16, device), random((8,), BF16, device)
     check_linear(random((520, 600), BF16, device).T, weight, bias)

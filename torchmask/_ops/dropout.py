@@ -38,9 +38,9 @@ def dropout(
     """
     # The commonest call goes straight to the operator, and leaves its other arguments to their
     # defaults. Each takes a twentieth of a small call to pass, and _drop a tenth to run.
-    is_plain = type(input) is Tensor and type(p) is float and type(shared_dims) is tuple
+    is_ordinary = type(input) is Tensor and type(p) is float and type(shared_dims) is tuple
     if (
-        is_plain
+        is_ordinary
         and not (shared_dims or inplace or is_compiling())
         and seed is None
         and generator is None

@@ -25,7 +25,7 @@ def dropout_linear(
 ) -> Tensor:
     """`F.linear(dropout(input.to(weight.dtype)), weight, bias)`, saving no copy of the input.
 
-    With up to 64 output features, as in LoRA, the dropped tensor never reaches memory.
+    At the shapes of LoRA, with up to 64 output features, the dropped tensor never reaches memory.
     """
     options = _options("dropout_linear", input, p, training, seed, generator)
     check_tensor("dropout_linear", "weight", weight)

@@ -35,8 +35,14 @@ def take(
     With a `Groups` for an index, a member of no group reads zeros, and backward reuses the sort.
     """
     # The commonest call goes straight to the operator, with no argument that it need not pass.
-    is_plain = type(input) is Tensor is type(index) and input.layout is torch.strided
-    if is_plain and dim is None and mode == "raise" and out is None and not is_dynamo_compiling():
+    is_ordinary = type(input) is Tensor is type(index) and input.layout is torch.strided
+    if (
+        is_ordinary
+        and dim is None
+        and mode == "raise"
+        and out is None
+        and not is_dynamo_compiling()
+    ):
         return bare_operator("take")(input, index, check)
     check_tensor("take", "input", input)
     if isinstance(index, Groups):

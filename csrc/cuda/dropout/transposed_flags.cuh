@@ -32,7 +32,8 @@ class TransposedFlags {
       const int count = lesser<int>(32, rows - band * 32);
       uint32_t bits = read_bits(shape.rows, top + band * 32, count,
                                 [&](int64_t at, int n) { return rule.bits(first + at, n); });
-      uint32_t place = band * 32 * width + column - skipped;  // It wraps around before the block.
+      // For an element before the block's first, this underflows and so fails the test below.
+      uint32_t place = band * 32 * width + column - skipped;
 #pragma unroll 8
       for (int row = 0; row < count; ++row, place += width, bits >>= 1) {
         if (place < kElements) bytes()[place] = bits;

@@ -6,7 +6,8 @@ namespace {
 
 constexpr int kBatch = tuning::kScatterElements;
 
-// With an Index that is void, each load waits for the last, behind the test of the type.
+// Knowing the type of the index lets a thread start all its loads at once. Index is void for the
+// rare types.
 template <class Index>
 __global__ __launch_bounds__(kThreads) void resolve_kernel(const
                                                            __grid_constant__ job::Resolve job) {

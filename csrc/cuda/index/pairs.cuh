@@ -38,7 +38,8 @@ struct SomePairs {
   }
 };
 
-// Those of one thread of a grid that covers all. Threads past the end repeat the last pair.
+// A thread's pairs, in a grid that has kBatch of them for each thread. Threads past the end repeat
+// the last pair.
 template <class Int, int kBatch>
 struct OwnPairs : SomePairs<Int, kBatch> {
   using Base = SomePairs<Int, kBatch>;

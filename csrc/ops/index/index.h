@@ -44,8 +44,8 @@ class CheckedIndices {
   // The same, with a job that does nothing else.
   void check_all(std::string_view op, c10::function_ref<void()> meanwhile = {}) const;
 
-  // For a job that may outlive the mailbox, after another has checked them. To it, a bad index is
-  // no row.
+  // The indices without the mailbox, for a job that runs after check_all's and may outlive it. That
+  // job skips a bad index in silence.
   Indices unreported() const;
 
   // Whether the ids that were made of them are sorted. It finds out only if a sort would take long,

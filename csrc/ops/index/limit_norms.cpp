@@ -33,18 +33,22 @@ Tensor limited_kernel(const Tensor& table, const Tensor& ids, double limit, doub
 const Operator<decltype(limited_kernel)> limited("_limit_norms");
 
 // `rows` have been checked: each is a row of the table, or kNoRow.
-void limit_norms_(const Tensor& table, const Tensor& rows, double max_norm, double norm_type) {
+template <bool kInPlace>
+Tensor limit_norms(const Tensor& table, const Tensor& rows, double max_norm, double norm_type) {
   const char* op = "embedding";
+  if (surely_equal(rows.sym_numel(), 0)) return kInPlace ? table : table.clone();
   TORCH_CHECK(table.is_complex() || (table.is_floating_point() && table.element_size() > 1), op,
               ": max_norm needs a floating-point weight of 16 bits or more, but it has dtype ",
               table.scalar_type());
   const SymInt length = table.sym_size(0);
   const Tensor ids =
       last_ids(rows, length, kResolved, id_dtype(rows.sym_numel(), length), false, op);
+  if (!kInPlace) return limited(table, ids, max_norm, norm_type);
   if (!can_write_directly(op, table, ids))
-    return void(table.copy_(limited(table, ids, max_norm, norm_type)));
+    return table.copy_(limited(table, ids, max_norm, norm_type));
   mark_changed(table);
   run_limit(table, ids, max_norm, norm_type);
+  return table;
 }
 
 }  // namespace
@@ -53,10 +57,8 @@ TORCH_LIBRARY_FRAGMENT(torchmask, library) {
   define_primitive(library,
                    "_limit_norms(Tensor table, Tensor ids, float limit, float order) -> Tensor",
                    limited_kernel);
-  define_function(
-      library,
-      "limit_norms_(Tensor(a!) weight, Tensor rows, float max_norm, float norm_type) -> ()",
-      limit_norms_);
+  define_writers<limit_norms<false>, limit_norms<true>>(
+      library, "limit_norms", "Tensor rows, float max_norm, float norm_type");
 }
 
 }  // namespace torchmask

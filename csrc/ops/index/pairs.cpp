@@ -62,10 +62,11 @@ Pairs pairs_of(const Tensor& table, const Span& span, const Indices& indices, co
   int64_t index_stride = 1;
   for (int64_t d = members.dim() - 1; d >= 0; --d) {
     const bool is_indexed = d >= dim && d < index_end;
-    const bool is_listed = along ? d == axis_dim : is_indexed;
-    innermost_first.push_back({members.size(d),
-                               {is_indexed ? index_stride : 0, members.stride(d),
-                                is_listed ? 0 : table.stride(d < index_end ? d : d - extra_dims)}});
+    const bool stands_for_axis = along ? d == axis_dim : is_indexed;
+    innermost_first.push_back(
+        {members.size(d),
+         {is_indexed ? index_stride : 0, members.stride(d),
+          stands_for_axis ? 0 : table.stride(d < index_end ? d : d - extra_dims)}});
     if (is_indexed) index_stride *= members.size(d);
   }
   TORCH_INTERNAL_ASSERT(index_stride == indices.count);

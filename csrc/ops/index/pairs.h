@@ -6,8 +6,9 @@
 
 namespace torchmask {
 
-// The dims go in the members' order, or in the order of the table's memory. The dims along which
-// the members of one row are listed stay in theirs, which is that of a sum's terms.
+// The dims go in the members' order, or in the order of the table's memory. The dims that stand for
+// the table's axis keep their order among themselves, so a sum adds its terms in the order of the
+// indices.
 Pairs pairs_of(const Tensor& table, const Span& span, const Indices& indices, const Tensor& members,
                bool in_table_order);
 

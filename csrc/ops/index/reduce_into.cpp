@@ -50,7 +50,7 @@ class Reducer : ReduceInto {
   }
 
  private:
-  // In which the terms are folded without a sort.
+  // The dtype of the table that terms are folded into, if there is no sort.
   ScalarType wide_dtype() const {
     const ScalarType dtype = reduced_as(dtype_);
     if (reduction == Reduction::kMean && dtype == at::kInt) return at::kLong;
@@ -58,10 +58,10 @@ class Reducer : ReduceInto {
   }
 
   int64_t terms() const { return axis_.outer * count_ * axis_.inner; }
-  bool passes_over_output() const {
+  bool needs_pass_over_output() const {
     return wide_dtype() != dtype_ || reduction == Reduction::kMean;
   }
-  bool is_sparse() const { return axis_.length > kCopiedRows * count_; }
+  bool touches_few_rows() const { return axis_.length > kCopiedRows * count_; }
 
   // Atomics add in no fixed order, which only a plain sum of floats may show.
   bool may_use_atomics() const {
@@ -70,23 +70,24 @@ class Reducer : ReduceInto {
             !at::globalContext().deterministicAlgorithms());
   }
 
-  // They pass over the output once, but take each term more slowly than an atomic does.
+  // Tiles write the whole output just once, but take each term more slowly than an atomic does.
   bool wants_tiles() const {
     if (!backend_.gpu() || sort.defined()) return false;
-    const bool atomics_serve = may_use_atomics() && !passes_over_output();
-    if (in_place_ ? atomics_serve || is_sparse() : atomics_serve && count_ > axis_.length)
+    const bool atomics_serve = may_use_atomics() && !needs_pass_over_output();
+    if (in_place_ ? atomics_serve || touches_few_rows() : atomics_serve && count_ > axis_.length)
       return false;
     return are_narrow(output, axis_.inner) ||
            terms() < backend_.gpu()->tuning().unsorted_widened_elements;
   }
 
   bool skips_sort() const {
-    if (sort.defined() || (passes_over_output() && is_sparse())) return false;
+    if (sort.defined() || (needs_pass_over_output() && touches_few_rows())) return false;
     const bool narrow = are_narrow(output, axis_.inner);
     if (!backend_.gpu()) return narrow || terms() < cpu::tuning::kUnsortedElements;
     if (!may_use_atomics()) return false;
     const Gpu::Tuning tuning = backend_.gpu()->tuning();
-    if (!passes_over_output() && (terms() < tuning.unsorted_elements || !output.is_contiguous()))
+    if (!needs_pass_over_output() &&
+        (terms() < tuning.unsorted_elements || !output.is_contiguous()))
       return true;
     return terms() < tuning.unsorted_widened_elements ||
            (narrow && (!is_sum(reduction) || count_ / axis_.length < tuning.crowded_row));
@@ -139,7 +140,7 @@ class Reducer : ReduceInto {
     return base.defined() ? results.copy_(base) : results.zero_();
   }
 
-  // It allocates all that it needs before it writes.
+  // An allocation that fails must leave `results` as it was, so all come first.
   void fold_into(const Tensor& results, const Indices& indices) const {
     const ScalarType wide = results.scalar_type();
     const bool is_16_bit = size_of(number_of(reduced_as(dtype_))) == 2;
@@ -154,7 +155,8 @@ class Reducer : ReduceInto {
     if (divisors.defined()) wide == at::kLong ? sums.div_(divisors, "floor") : sums.div_(divisors);
   }
 
-  // For each row, and at least 1. The result broadcasts to a table of this many dims.
+  // The number of terms of each row, or 1 if it has none. The result broadcasts to a table of this
+  // many dims.
   Tensor count_terms(const Indices& indices, int64_t table_dims) const {
     const auto [dim, dims, along] = at.span;
     const ScalarType dtype = id_dtype(count_, 0);

@@ -1,5 +1,5 @@
-// Any other reduction by an index, for narrow rows. Its derivatives make a tensor as large as the
-// members, which the general reduction avoids at the price of a sort.
+// scatter_reduce on narrow rows. Its derivatives make a tensor as large as the members, which those
+// in reduce.cpp avoid at the price of a sort.
 #include <ATen/ops/ones.h>
 
 #include "../support/autograd.h"
@@ -11,8 +11,8 @@ const decltype(reduce_rows) reduce_rows("_reduce_rows");
 
 namespace {
 
-// The reduction near its arguments: the sum of the members and of the base that take part, divided
-// by their number.
+// The linearisation of a reduction: the sum of the members and of the base that take part in a
+// result, divided by their number.
 class Shares {
  public:
   Shares(const Address& at, Shape shape, Reduction reduction, bool includes_base,
@@ -77,7 +77,8 @@ class Shares {
   }
 
   const Address at_;
-  Tensor member_mask_, base_mask_, counts_;  // Undefined for all, and for 1.
+  Tensor member_mask_, base_mask_;  // What takes part. An undefined mask means everything.
+  Tensor counts_;                   // Undefined for a sum, which divides by nothing.
 };
 
 Tensor reduce_rows_kernel(const Tensor& input, const Tensor& index, const Tensor& base, int64_t dim,

@@ -8,8 +8,8 @@ namespace torchmask {
 Tiles::Tiles(const Tensor& table, const Span& span, const Tensor& members, Reduction reduction,
              bool includes_base)
     : span_(span), members_(members) {
-  // A tile's rows fill a memory sector. Its warp takes about kUsualTerms terms, and many more only
-  // if there are enough tiles to fill a GPU.
+  // kLeastWidth elements of 16 bits fill a 32-byte memory sector. A warp takes about kUsualTerms
+  // terms, and up to kMostTerms only if there are kManyTiles to keep the rest of the GPU busy.
   constexpr int64_t kLeastWidth = 16, kUsualTerms = 4096, kMostTerms = 1 << 20, kManyTiles = 2048;
   const Axis axis(table.sizes(), span.dim + span.along.value_or(0), span.along ? 1 : span.dims);
   const int64_t count = members.numel() / (axis.outer * axis.inner);

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/add.h>
 #include <ATen/ops/addmm.h>
+#include <ATen/ops/mm.h>
 
 #include "../../cpu/tuning.h"
 #include "../support/backend.h"
@@ -22,15 +23,16 @@ struct Sizes {
   int64_t tokens, features, rank;
 };
 
-// Whether a large product should simply be dropout and matrix products. With few features, the
-// dropped copy is no larger than a few outputs, and with few tokens, than a few weights. And those
-// products read a transposed x in place.
-bool is_plain(const Products& p, const Sizes& sizes) {
-  constexpr int64_t kLarge = 1 << 18, kFewFeatures = 128, kManyFeatures = 1 << 16, kFewRanks = 8;
+// Whether dropout and cuBLAS beat the fused kernels, which go down tokens in bands of features.
+// They never do for a small product, since they take more launches.
+bool suits_cublas(const Products& p, const Sizes& sizes) {
+  constexpr int64_t kLarge = 1 << 18, kFewFeatures = 128, kManyFeatures = 1 << 16;
   if (sizes.tokens * sizes.features < kLarge) return false;
-  return sizes.features < greater(kFewFeatures, kFewRanks * sizes.rank) ||
-         (sizes.features >= kManyFeatures && sizes.tokens < kFewRanks * sizes.rank) ||
-         (p.x.defined() && p.x.stride(0) == 1 && !p.x.is_contiguous());
+  const int64_t few = 8 * sizes.rank;  // The dropped copy is then no larger than 8 of y, or of w.
+  const bool is_narrow = sizes.features < greater(kFewFeatures, few);
+  const bool is_short = sizes.tokens < few && sizes.features >= kManyFeatures;
+  const bool is_transposed = p.x.defined() && p.x.stride(0) == 1 && !p.x.is_contiguous();
+  return is_narrow || is_short || is_transposed;
 }
 
 Tensor cast(const Tensor& tensor, ScalarType dtype) {
@@ -102,27 +104,32 @@ void run_fused(const Gpu& gpu, const Products& p, const Sizes& sizes, ScalarType
 
 // With a narrow weight the CPU goes by blocks of tokens, in float, so that dropped and widened
 // values never leave the cache.
-void run_in_blocks(const Products& p, const Sizes& sizes, ScalarType compute) {
-  const bool blocked =
-      (p.x.defined() ? p.x : p.y).is_cpu() && sizes.rank <= Job::kMaxRank && !is_plain(p, sizes);
+void run_in_blocks(const Products& p, const Sizes& sizes, ScalarType compute,
+                   bool is_ampere_or_later) {
+  const bool blocked = (p.x.defined() ? p.x : p.y).is_cpu() && sizes.rank <= Job::kMaxRank;
   const int64_t cached = cpu::tuning::kProductElements * at::get_num_threads();
   const int64_t block = blocked ? greater<int64_t>(16, cached / sizes.features) : sizes.tokens;
   const ScalarType work = blocked ? c10::promoteTypes(compute, at::kFloat) : compute;
   const auto ready = [&](const Tensor& factor) { return cast(cast(factor, compute), work); };
-  const Tensor w = ready(p.w), bias = ready(p.bias), w_sum = target_for(p.w_out, work);
-  // The products apply dropout's scale, so that a dropped copy rounds nothing.
+  // The gradient of a float32 weight need not fit 16 bits, and cuBLAS can write it as float32.
+  const bool widens_w = is_ampere_or_later && p.w_out.defined() &&
+                        p.w_out.scalar_type() == at::kFloat && c10::elementSize(work) == 2;
+  const Tensor w = ready(p.w), bias = ready(p.bias),
+               w_sum = widens_w ? p.w_out : target_for(p.w_out, work);
+  // The products of x apply dropout's scale, so that its dropped copy rounds nothing.
   const double scaling = p.p < 1 ? p.scaling / (1 - p.p) : p.scaling;
 
   for (int64_t t = 0; t < sizes.tokens; t += block) {
     const auto rows = [&](const Tensor& matrix) {
       return matrix.defined() && block < sizes.tokens ? matrix.slice(0, t, t + block) : matrix;
     };
-    DropoutPlan plan = DropoutPlan::standard(p.p, {sizes.features, 1}, t * sizes.features);
-    plan.scale = 1;
+    const DropoutPlan plan = DropoutPlan::standard(p.p, {sizes.features, 1}, t * sizes.features);
+    DropoutPlan unscaled = plan;
+    unscaled.scale = 1;
     const Tensor y = ready(rows(p.y));
     Tensor x = rows(p.x);
     if (x.defined() && c10::promoteTypes(x.scalar_type(), compute) != compute) x = x.to(compute);
-    x = x.defined() && p.seed.defined() ? apply_dropout(x, {}, {}, p.seed, plan, work)
+    x = x.defined() && p.seed.defined() ? apply_dropout(x, {}, {}, p.seed, unscaled, work)
                                         : cast(x, work);
 
     if (p.y_out.defined()) {
@@ -131,10 +138,14 @@ void run_in_blocks(const Products& p, const Sizes& sizes, ScalarType compute) {
       at::addmm_out(target, bias.defined() ? bias : target, x, w.t(), int{bias.defined()}, scaling);
       deliver(output, target);
     }
-    if (p.w_out.defined()) w_sum.addmm_(y.t(), x, /*beta=*/int{t > 0}, scaling);
+    if (widens_w) {
+      w_sum.copy_(at::mm(y.t(), x, at::kFloat).mul_(scaling));
+    } else if (p.w_out.defined()) {
+      w_sum.addmm_(y.t(), x, /*beta=*/int{t > 0}, scaling);
+    }
     if (p.x_out.defined()) {
       const Tensor output = rows(p.x_out), target = target_for(output, work);
-      target.addmm_(y, w, /*beta=*/0, scaling);
+      target.addmm_(y, w, /*beta=*/0, p.scaling);
       if (p.seed.defined()) apply_dropout_in_place(target, p.seed, plan);
       deliver(output, target, rows(p.addend));
     }
@@ -155,11 +166,11 @@ void Products::run(ScalarType compute) const {
   }
   const Backend backend((x.defined() ? x : y).device());
   const Gpu* gpu = backend.gpu();
-  if (gpu && compute != at::kDouble && gpu->has_tf32() && !is_plain(*this, sizes) &&
+  if (gpu && compute != at::kDouble && gpu->has_tf32() && !suits_cublas(*this, sizes) &&
       sizes.rank <= (seed.defined() ? Job::kMaxRank : gpu->tuning().undropped_rank)) {
     run_fused(*gpu, *this, sizes, compute);
   } else {
-    run_in_blocks(*this, sizes, compute);
+    run_in_blocks(*this, sizes, compute, gpu && gpu->has_tf32());
   }
 }
 
