@@ -185,7 +185,7 @@ inline OptionalTensor put_by_mask(const Tensor& self, const SoleIndex& by, const
                              const Scalar&, const OptionalTensor&, int64_t, bool, bool)>
       ours("masked_put_");
   const bool is_fill = values.numel() == 1 && !accumulate;
-  if (!mask_pays(is_fill ? kFill : kCountingMask, self, by.tensor) ||
+  if (!mask_pays(is_fill ? kFill : for_writing_by(by.tensor, self), self, by.tensor) ||
       values.dim() > self.dim() - by.dims + 1 || (accumulate && !can_reduce(values))) {
     return {};
   }

@@ -14,6 +14,12 @@ inline bool mask_pays(const Thresholds& thresholds, const Tensor& self, const Te
   return is_mask_for(mask, self) && pays(thresholds, self, self.numel()) && suits_kernels(mask);
 }
 
+inline const Thresholds& for_writing_by(const Tensor& mask, const Tensor& self) {
+  const bool covers_elements =
+      mask.numel() == self.numel() && (mask.dim() == 0 || mask.stride(-1) != 0);
+  return covers_elements ? kCountingMask : kMaskedRows;
+}
+
 // Whether a kernel can write straight to `self`. torch refuses what overlaps, or warns of it.
 template <class... Others>
 bool can_change(const Tensor& self, const Others&... others) {
@@ -50,7 +56,8 @@ template <bool kInPlace>
 OptionalTensor masked_scatter(const Tensor& self, const Tensor& mask, const Tensor& source) {
   static const Writer<const Tensor&, OptionalShape, OptionalSize, const Tensor&, bool> ours(
       "masked_scatter", "masked_scatter_");
-  if (!mask_pays(kCountingMask, self, mask) || (kInPlace && !can_change(self, mask, source)))
+  if (!mask_pays(for_writing_by(mask, self), self, mask) ||
+      (kInPlace && !can_change(self, mask, source)))
     return {};
   return ours(kInPlace, self, mask, {}, {}, source, false);
 }

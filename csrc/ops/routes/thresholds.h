@@ -1,5 +1,5 @@
 // From what size on a route pays. `python -m bench routes` measures each route with and without
-// these, on an H100 and on a CPU with AVX2.
+// these, on an H100 and on a CPU with AVX-512.
 #pragma once
 
 #include "switches.h"
@@ -17,6 +17,8 @@ struct Thresholds {
 
 // Ops that count their mask, which torch does in several passes.
 constexpr Thresholds kCountingMask{{1 << 13, 0}, {0, 0}};
+// Writing whole rows by a mask, which takes torchmask more launches than writing elements does.
+constexpr Thresholds kMaskedRows{{1 << 13, 0}, {1 << 24, 0}};
 constexpr Thresholds kFill{{1 << 16, 0}, {1 << 26, 0}};
 constexpr Thresholds kGather{{1 << 20, 0}, {1 << 20, 0}};
 constexpr Thresholds kAlignedGather{{1 << 20, 0}, {1 << 22, 16}};
@@ -25,7 +27,7 @@ constexpr Thresholds kReduce{{1 << 22, 64}, {1 << 26, 128}};
 constexpr Thresholds kCopy{{1 << 22, 1024}, {1 << 28, 1024}};
 // torch sorts for these too.
 constexpr Thresholds kSortedSum{{1 << 20, 0}, {1 << 20, 0}};
-constexpr Thresholds kBags{{INT64_MAX, 0}, {1 << 26, 256}};
+constexpr Thresholds kBags{{INT64_MAX, 0}, {1 << 28, 256}};
 
 // Whether the strides fall from the first dim to the last. The kernels go in that order.
 inline bool is_row_major(const Tensor& tensor) {
