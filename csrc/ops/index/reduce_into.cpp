@@ -73,6 +73,8 @@ class Reducer : ReduceInto {
   // Tiles write the whole output just once, but take each term more slowly than an atomic does.
   bool wants_tiles() const {
     if (!backend_.gpu() || sort.defined()) return false;
+    if (!output.is_contiguous() && may_use_atomics())
+      return false;  // Two transposing copies would cost more.
     const bool atomics_serve = may_use_atomics() && !needs_pass_over_output();
     if (in_place_ ? atomics_serve || touches_few_rows() : atomics_serve && count_ > axis_.length)
       return false;
@@ -120,7 +122,8 @@ class Reducer : ReduceInto {
     // in a copy meanwhile, which costs less than a pass over the indices.
     const bool must_check = in_place_ && checked_.indices.fault;
     if (wide != dtype_ || (must_check && output.nbytes() < at.index.nbytes() / 2)) {
-      const Tensor results = allocate(output.sym_sizes(), output.options().dtype(wide));
+      const Tensor results = wide != dtype_ ? allocate_like(output, wide)
+                                            : allocate(output.sym_sizes(), output.options());
       fold_into(with_base(results), checked_.indices);
       if (!in_place_) return checked_.raise_if_bad(op_, [&] { output.copy_(results); });
       checked_.raise_if_bad(op_);

@@ -26,10 +26,11 @@ bool adds_by_tile(const Axis& axis, ScalarType dtype) {
   return moves_by_tile(axis, axis.inner) && reduced_as(dtype) == dtype && !at::isComplexType(dtype);
 }
 
-// The rows of the first `count` trues, with kNoRow for each that is missing.
-Tensor list_rows(const Tensor& packed, const Axis& axis, int64_t count) {
-  return positions(packed, SymInt(axis.length), count, kNoRow, true)
-      .to(id_dtype(count, axis.length));
+// The rows of the first `count` trues, with kNoRow for each that is missing. A reduction is faster
+// on narrow ids.
+Tensor list_rows(const Tensor& packed, const Axis& axis, int64_t count, bool adds) {
+  const Tensor rows = positions(packed, SymInt(axis.length), count, kNoRow, true);
+  return adds ? rows.to(id_dtype(count, axis.length)) : rows;
 }
 
 void add_rows(const Backend& backend, const Tensor& values, const Tensor& rows, const Tensor& base,
@@ -43,7 +44,8 @@ void run_addition(const Backend& backend, const Tensor& values, const Tensor& pa
                   int64_t dim, const Axis& axis, const Tensor& output) {
   const ScalarType dtype = output.scalar_type();
   if (!adds_by_tile(axis, dtype))
-    return add_rows(backend, values, list_rows(packed, axis, values.size(dim)), base, axis, output);
+    return add_rows(backend, values, list_rows(packed, axis, values.size(dim), true), base, axis,
+                    output);
   if (!base.is_contiguous()) base = output.copy_(base);
   const Tensor terms = is_one_value(values) ? values : values.contiguous();
   job::Merge job{static_cast<int>(output.element_size()),
@@ -203,7 +205,7 @@ void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& pa
         lesser(values.size(dim), backend.gpu() ? axis.length : wait_for_count(packed));
     Tensor rows;
     enforce_counts(backend, values, packed, dim, concrete(mask_shape), rule, check, [&] {
-      if (!by_tile && target.numel() > 0) rows = list_rows(packed, axis, count);
+      if (!by_tile && target.numel() > 0) rows = list_rows(packed, axis, count, adds);
     });
     mark_changed(target);
     if (!rows.defined()) {
