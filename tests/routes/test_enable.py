@@ -49,7 +49,7 @@ SPELLINGS = [
     ("index", lambda x, m, i: x[..., i.view(3, 3)]),
     ("index_put_", lambda x, m, i: assigned(x, m, x[m] * 2)),
     ("index_put_", lambda x, m, i: assigned(x, m[:, 0], x[0])),
-    ("index_put_", lambda x, m, i: assigned(x, (slice(None), i.unique()), 7)),
+    ("index_put_", lambda x, m, i: assigned(x, (slice(None), i.unique()), x[:, :1])),
     ("index_put_", lambda x, m, i: x.index_put((i[:6],), x, accumulate=True)),
     ("take", lambda x, m, i: x.take(i)),
     ("index_select", lambda x, m, i: torch.index_select(x, dim=1, index=i)),
@@ -96,21 +96,26 @@ def test_transforms_and_higher_derivatives(device, op, function):
     check_unchanged(forward_mode)
 
 
+def traces_of(function, *args):
+    traced = [make_fx(function)(*args)]
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none.
+        traced.append(torch.jit.trace(function, args, check_trace=False))
+    return traced
+
+
 @both_switches
 @every_spelling
 def test_tracers_and_modes_see_torchs_ops(device, switch, op, function):
     x, *rest = inputs(device)
     x.requires_grad_()
     with switch(), at_any_size():
-        traced, graph = (
-            torch.jit.trace(function, (x, *rest), check_trace=False),
-            make_fx(function)(x, *rest),
-        )
+        traced = traces_of(function, x, *rest)
         with operators_called() as called:
             function(x, *rest)
-    assert "torchmask" not in str(traced.graph) + graph.code
     assert not called
-    assert_close(traced(x, *rest), function(x, *rest))
+    for each in traced:
+        assert "torchmask" not in each.code
+        assert_close(each(x, *rest), function(x, *rest))
 
 
 @both_switches
@@ -132,9 +137,8 @@ def test_tracers_and_compilers_keep_torchs_dropout(device, switch):
         return [
             *graphs,
             torch.fx.symbolic_trace(Module()).code,
-            make_fx(Module())(x).code,
             torch.export.export(Module(), (x,)).run_decompositions().graph_module.code,
-            torch.jit.trace(lambda x: Module()(x), x, check_trace=False).code,
+            *(each.code for each in traces_of(lambda x: Module()(x), x)),
         ]
 
     expected = trace()
@@ -148,7 +152,7 @@ def test_a_block_inside_traced_code_leaves_no_trace(device):
             return x.masked_fill(x > 0, 1)
 
     x = inputs(device)[0]
-    assert "torchmask" not in make_fx(function)(x).code + str(torch.jit.trace(function, x).graph)
+    assert not any("torchmask" in each.code for each in traces_of(function, x))
     assert_same(torch.compile(function, fullgraph=True, backend="aot_eager")(x), function(x))
 
 

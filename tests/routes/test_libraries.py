@@ -21,6 +21,7 @@ def compare(model, step, ops, switch=enabled):
     assert ops <= routed
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch-geometric needs TorchScript")
 @pytest.mark.parametrize("switch", [enabled, tm.override], ids=["enable", "override"])
 @pytest.mark.parametrize("sorted_edges", [False, True])
 @pytest.mark.parametrize(
