@@ -18,8 +18,6 @@ __attribute__((always_inline)) inline void fold(bool is_max, const typename Type
   Vector<F, N> result;
   if constexpr (kSums) {
     result = old + term;
-  } else if constexpr (N == 1) {
-    result[0] = extreme(is_max, old[0], term[0]);
   } else {
     result = (term != term) | (is_max ? term > old : term < old) ? term : old;
   }
@@ -32,7 +30,10 @@ struct Folder {
   F* table;
   bool is_max;
 
-  void one(const T& member, F& element) const { fold<Type, kSums, 1>(is_max, &member, &element); }
+  void one(const T& member, F& element) const {
+    const F term = Type::widen(member);
+    element = kSums ? element + term : extreme(is_max, element, term);
+  }
   void row(const T* members, F* elements, int64_t n) const {
     constexpr int N = 16 / sizeof(F);
     int64_t k = 0;

@@ -5,6 +5,21 @@
 namespace torchmask::cpu {
 namespace {
 
+// In several vectors of sums, so that no addition waits for the one before.
+template <class F>
+F sum_of_squares(const F* x, int n) {
+  constexpr int kLanes = 16;
+  F lanes[kLanes] = {}, sum = 0;
+  int c = 0;
+  for (; c + kLanes <= n; c += kLanes) {
+#pragma omp simd
+    for (int k = 0; k < kLanes; ++k) lanes[k] += x[c + k] * x[c + k];
+  }
+  for (; c < n; ++c) sum += x[c] * x[c];
+  for (const F lane : lanes) sum += lane;
+  return sum;
+}
+
 // `row` has both parts of each complex number.
 template <class F>
 void limit_norm(const job::LimitNorms& job, const View& row, int64_t length) {
@@ -13,12 +28,7 @@ void limit_norm(const job::LimitNorms& job, const View& row, int64_t length) {
   for (int64_t first = 0; first < length; first += kTile) {
     const int n = overlap(first, kTile, length);
     read_floats<F>(row, job.type, first, n, [&](const F* x) {
-      if (job.order == 2) {
-        F squares = 0;
-#pragma omp simd reduction(+ : squares)
-        for (int c = 0; c < n; ++c) squares += x[c] * x[c];
-        return void(total += squares);
-      }
+      if (job.order == 2) return void(total += sum_of_squares(x, n));
       for (int c = 0; c < n; c += 1 + job.is_complex)
         total =
             norm(total, norm.term(job.is_complex ? std::hypot(x[c], x[c + 1]) : std::fabs(x[c])));

@@ -34,9 +34,10 @@ void for_each_block(const Pairs& pairs, int64_t begin, int64_t end, const Body& 
   }
 }
 
-// Visits pairs [begin, end) in order. A Visitor has `members` and `table`, which stand for those of
-// `pairs`, and three functions: one(member, element), row(members, elements, n) for a contiguous
-// run of both that one index serves, and none(member) where the index names no row.
+// Visits pairs [begin, end), those of each element of the table in order. A Visitor has `members`
+// and `table`, which stand for those of `pairs`, and three functions: one(member, element),
+// row(members, elements, n) for a contiguous run of both that one index serves, and none(member)
+// where the index names no row.
 template <class Index, class Visitor>
 class PairLoops {
  public:
@@ -49,21 +50,36 @@ class PairLoops {
         is_far_(pairs.axis.last_offset() * sizeof(*visitor.table) >= tuning::kUncachedBytes) {}
 
   void operator()(int64_t begin, int64_t end) const {
-    const auto loop = pairs_.strides[0].index == 0 ? by_rows
-                      : is_far_                    ? by_elements<true>
-                                                   : by_elements<false>;
-    for_each_block(pairs_, begin, end,
-                   [&](const Offsets<>& at, int64_t rows, int64_t n) { loop(*this, at, rows, n); });
+    const Offsets<> step = pairs_.strides[0], row_step = pairs_.strides[1];
+    const bool swaps = swaps_dims();
+    const auto loop = (swaps ? row_step : step).index == 0 ? by_rows
+                      : is_far_                            ? by_elements<true>
+                                                           : by_elements<false>;
+    for_each_block(pairs_, begin, end, [&](Offsets<> at, int64_t rows, int64_t n) {
+      if (!swaps) return loop(*this, at, step, row_step, rows, n);
+      for (; rows > 0; rows -= tuning::kSwappedRows, at.advance(tuning::kSwappedRows, row_step))
+        loop(*this, at, row_step, step, n, lesser(rows, tuning::kSwappedRows));
+    });
   }
 
  private:
   static constexpr int64_t kNowhere = -1;
 
+  // If either dim is one of the table's own, each of its elements meets its members in the same
+  // order after a swap.
+  bool swaps_dims() const {
+    const Offsets<> step = pairs_.strides[0];
+    const bool is_whole_row = step.index == 0 && step.member == 1 && step.table == 1;
+    return pairs_.ndim > 1 && pairs_.sizes[0].value() <= tuning::kShortDim && !is_whole_row &&
+           pairs_.sizes[1].value() > tuning::kShortDim &&
+           (step.table != 0 || pairs_.strides[1].table != 0);
+  }
+
   // The loops take a copy, which the compiler can see that their stores leave alone.
   template <bool kPrefetches>
-  static void by_elements(const PairLoops& given, Offsets<> start, int64_t rows, int64_t n) {
+  static void by_elements(const PairLoops& given, Offsets<> start, Offsets<> step,
+                          Offsets<> row_step, int64_t rows, int64_t n) {
     const PairLoops self = given;
-    const Offsets<> step = self.pairs_.strides[0], row_step = self.pairs_.strides[1];
     for (; rows > 0; --rows, start.advance(1, row_step)) {
       const Index* index = self.index_ + start.index;
       auto* member = self.visitor_.members + start.member;
@@ -84,9 +100,9 @@ class PairLoops {
     }
   }
 
-  static void by_rows(const PairLoops& given, Offsets<> at, int64_t rows, int64_t n) {
+  static void by_rows(const PairLoops& given, Offsets<> at, Offsets<> step, Offsets<> row_step,
+                      int64_t rows, int64_t n) {
     const PairLoops self = given;
-    const Offsets<> step = self.pairs_.strides[0], row_step = self.pairs_.strides[1];
     for (; rows > 0; --rows, at.advance(1, row_step)) {
       auto* member = self.visitor_.members + at.member;
       auto* table = self.visitor_.table + at.table;

@@ -44,6 +44,22 @@ void for_each_run(const Layout& layout, int64_t first, int64_t n, const Body& bo
   }
 }
 
+// Within each aligned `span` of elements, the offsets repeat after `period`, which is less than n.
+struct Repetition {
+  int64_t period = 0, span = 0;
+};
+
+// That of the first broadcast dim, other than the innermost, that is long enough to pay.
+inline Repetition repetition_in(const Layout& layout, int64_t n) {
+  int64_t period = layout.sizes[0].value();
+  for (int d = 1; d < layout.ndim && period < n; ++d) {
+    const int64_t span = period * layout.sizes[d].value();
+    if (layout.strides[d] == 0 && span >= tuning::kRepeatedElements) return {period, span};
+    period = span;
+  }
+  return {};
+}
+
 template <class T>
 void copy_from(const View& view, int64_t first, int64_t n, T* out) {
   for_each_run(view.layout, first, n, [&](int64_t done, Run run) {
@@ -93,25 +109,16 @@ struct TileBits {
   uint64_t words[kTileWords] = {};
 
   // Reads elements [first, first + n) through `layout`, whose offset 0 is bit `origin` of `stored`.
+  // Along a broadcast dim, the bits of the dims inside it are read once and then repeated.
   void read(const uint64_t* stored, int64_t origin, const Layout& layout, int64_t first, int n) {
-    const auto bit = [&](uint64_t at) { return stored[at / 64] >> at % 64 & 1; };
-    for_each_run(layout, first, n, [&](int64_t done, Run run) {
-      const unsigned end = done + run.length;
-      uint64_t at = origin + run.offset;
-      for (unsigned i = done, count; i < end; i += count, at += count * run.stride) {
-        count = lesser(end - i, 64 - i % 64);  // As far as the end of a word.
-        uint64_t found = 0;
-        if (run.stride == 0) {
-          found = -bit(at);
-        } else if (run.stride == 1) {
-          found = stored[at / 64] >> at % 64;
-          if (at % 64 + count > 64) found |= stored[at / 64 + 1] << (64 - at % 64);
-        } else {
-          for (unsigned k = 0; k < count; ++k) found |= bit(at + k * run.stride) << k;
-        }
-        words[i / 64] |= (found & ~uint64_t{0} >> (64 - count)) << i % 64;
-      }
-    });
+    const auto [period, span] = repetition_in(layout, n);
+    if (span == 0) return read_runs(stored, origin, layout, first, n, 0);
+    for (int done = 0, end; done < n; done = end) {
+      end = lesser<int64_t>(n, done + span - (first + done) % span);
+      read_runs(stored, origin, layout, first + done, lesser<int64_t>(period, end - done), done);
+      for (int have = period; done + have < end; have *= 2)
+        copy(words, done, 1, done + have, lesser(have, end - done - have));
+    }
   }
 
   void read(const MaskView& mask, int64_t first, int n) {
@@ -138,6 +145,37 @@ struct TileBits {
       words[w] ^= uint64_t{1} << (63 - __builtin_clzll(words[w]));
     }
     return lesser(end, limit) - prefix_count;
+  }
+
+ private:
+  void read_runs(const uint64_t* stored, int64_t origin, const Layout& layout, int64_t first, int n,
+                 int place) {
+    for_each_run(layout, first, n, [&](int64_t done, Run run) {
+      copy(stored, origin + run.offset, run.stride, place + done, run.length);
+    });
+  }
+
+  // Sets the n bits from `place` on, which must be clear, to every `stride`-th bit from `at`.
+  void copy(const uint64_t* stored, uint64_t at, int64_t stride, unsigned place, unsigned n) {
+    const auto bit = [&](uint64_t at) { return stored[at / 64] >> at % 64 & 1; };
+    for (unsigned i = place, end = place + n, count; i < end; i += count, at += count * stride) {
+      if (stride == 0 && i % 64 == 0 && end - i >= 64) {
+        count = (end - i) / 64 * 64;
+        std::fill_n(words + i / 64, count / 64, -bit(at));
+        continue;
+      }
+      count = lesser(end - i, 64 - i % 64);  // As far as the end of a word.
+      uint64_t found = 0;
+      if (stride == 0) {
+        found = -bit(at);
+      } else if (stride == 1) {
+        found = stored[at / 64] >> at % 64;
+        if (at % 64 + count > 64) found |= stored[at / 64 + 1] << (64 - at % 64);
+      } else {
+        for (unsigned k = 0; k < count; ++k) found |= bit(at + k * stride) << k;
+      }
+      words[i / 64] |= (found & ~uint64_t{0} >> (64 - count)) << i % 64;
+    }
   }
 };
 

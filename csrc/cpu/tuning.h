@@ -1,5 +1,5 @@
-// The constants that were chosen by measurement, on a Xeon with AVX-512. They change speed, and at
-// most the rounding of a sum whose order is free.
+// The constants that were chosen by measurement, on a Xeon with AVX-512 and an EPYC with AVX2. They
+// change speed, and at most the rounding of a sum whose order is free.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +21,13 @@ constexpr uint64_t kUncachedBytes = 512 << 10;
 
 // With fewer than one true in this many, visiting them one by one beats shuffling every vector.
 constexpr int kSparseRatio = 16;
+
+// A broadcast dim of a mask is filled by doubling what was read, if it spans this many elements.
+constexpr int64_t kRepeatedElements = 64;
+
+// An innermost dim this short is not worth a loop, so it changes places with the next, for this
+// many rows at a time.
+constexpr int64_t kShortDim = 4, kSwappedRows = 512;
 
 // Vectors of Philox blocks in flight, to hide the multiplier. AVX2's was measured on an EPYC.
 constexpr int kAvx2PhiloxVectors = 2, kAvx512PhiloxVectors = 4;

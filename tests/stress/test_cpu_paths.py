@@ -63,6 +63,27 @@ def test_every_16_bit_value(simd, dtype):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("width", [1, 13, 95])
+def test_every_16_bit_value_is_reduced_as_itself(simd, dtype, width):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)
+    x = values.repeat(width).view(-1, width)
+    ids, zeros = torch.arange(len(x)), torch.zeros_like(x)
+    for name in simd:
+        torch.ops.torchmask._use_simd(name)
+        for sums in tm.aggregate(x, tm.Groups(ids, len(x))), tm.index_add(zeros, 0, ids, x):
+            torch.testing.assert_close(sums, x, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("channels", [2, 3, 63, 64, 100, 1023, 1025])
+@pytest.mark.parametrize("pixels", [2, 17, 700])
+def test_a_shared_decision_repeats_in_any_memory_order(channels, pixels):
+    keep = tm.dropout(torch.ones(5, channels), 0.5, seed=3)
+    for order in (0, 1, 2), (0, 2, 1), (2, 1, 0), (1, 2, 0):
+        x = torch.empty_permuted((5, channels, pixels), order).fill_(1)
+        assert_same(tm.dropout(x, 0.5, shared_dims=(2,), seed=3), keep[..., None].expand_as(x))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_thread_count_changes_nothing(dtype):
     x, mask = random((700_001,), dtype), random_mask((700_001,))

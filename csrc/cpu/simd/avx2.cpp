@@ -237,6 +237,43 @@ TM_AVX2 void narrow_half(const float* in, int n, uint16_t* out) {
   generic::narrow_half(in + i, n - i, out + i);
 }
 
+TM_AVX2 void widen_bfloat16(const uint16_t* in, int n, float* out) {
+  int i = 0;
+  for (; i + 8 <= n; i += 8)
+    store256(out + i, _mm256_slli_epi32(_mm256_cvtepu16_epi32(load128(in + i)), 16));
+  generic::widen_bfloat16(in + i, n - i, out + i);
+}
+
+// From the first NaN on, which rounding could turn into a number, the generic loop takes over.
+TM_AVX2 void narrow_bfloat16(const float* in, int n, uint16_t* out) {
+  const auto rounded = [](__m256 x) TM_AVX2 {
+    const __m256i bits = _mm256_castps_si256(x);
+    const __m256i odd = _mm256_srli_epi32(bits, 16) & _mm256_set1_epi32(1);
+    const __m256i bias = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff));
+    return _mm256_srli_epi32(_mm256_add_epi32(bits, bias), 16);
+  };
+  int i = 0;
+  for (; i + 16 <= n; i += 16) {
+    const __m256 front = _mm256_loadu_ps(in + i), back = _mm256_loadu_ps(in + i + 8);
+    if (_mm256_movemask_ps(_mm256_cmp_ps(front, back, _CMP_UNORD_Q))) break;
+    const __m256i interleaved = _mm256_packus_epi32(rounded(front), rounded(back));
+    store256(out + i, _mm256_permute4x64_epi64(interleaved, _MM_SHUFFLE(3, 1, 2, 0)));
+  }
+  generic::narrow_bfloat16(in + i, n - i, out + i);
+}
+
+// A 16-bit type whose whole vectors are loaded by one of the conversions above.
+template <class Type, auto kWiden>
+struct Widened : Type {
+  template <int N>
+  __attribute__((always_inline)) static generic::Vector<float, N> load(const uint16_t* from) {
+    if constexpr (N < 8) return Type::template load<N>(from);
+    float wide[N];
+    kWiden(from, N, wide);
+    return generic::load_as<float, N>(wide);
+  }
+};
+
 template <class T>
 void use_shuffles(Simd& table) {
   std::get<Moves<T>>(table.moves).compress = compress<T>;
@@ -253,6 +290,11 @@ Simd avx2_simd() {
   use_shuffles<uint64_t>(table);
   std::get<Moves<uint8_t>>(table.moves).pack = pack_bytes;
   table.half = {widen_half, narrow_half};
+  table.bfloat16 = {widen_bfloat16, narrow_bfloat16};
+  table.fold[int(Number::kHalf)] =
+      Compiled<generic::fold<Widened<generic::Half, widen_half>>>::call;
+  table.fold[int(Number::kBFloat16)] =
+      Compiled<generic::fold<Widened<generic::BFloat16, widen_bfloat16>>>::call;
   table.keep_bits = keep_bits;
   table.positions = positions;
   return table;

@@ -26,11 +26,14 @@ __attribute__((always_inline)) inline Vector<To, N> load_as(const From* from) {
   return __builtin_convertvector(vector, Vector<To, N>);
 }
 
-// A type as it is stored, T, and as it is reduced, F.
+// A type as it is stored, T, and as it is reduced, F. Single numbers have functions of their own,
+// because GCC passes a vector of one through the stack.
 template <class Stored, class Accumulator = Stored>
 struct Plain {
   using T = Stored;
   using F = Accumulator;
+
+  static F widen(T number) { return number; }
 
   template <int N>
   __attribute__((always_inline)) static Vector<F, N> load(const T* from) {
@@ -39,6 +42,8 @@ struct Plain {
 };
 
 struct BFloat16 : Plain<uint16_t, float> {
+  static F widen(T number) { return bit_cast<F>(uint32_t{number} << 16); }
+
   template <int N>
   __attribute__((always_inline)) static Vector<F, N> load(const T* from) {
     return (Vector<F, N>)(load_as<uint32_t, N>(from) << 16);
@@ -46,6 +51,12 @@ struct BFloat16 : Plain<uint16_t, float> {
 };
 
 struct Half : Plain<uint16_t, float> {
+  static F widen(T number) {
+    const uint32_t size = number & 0x7fff, sign = number - size;
+    if (__builtin_expect(size - 0x400 >= 0x7800, false)) return load<1>(&number)[0];  // Not normal.
+    return bit_cast<F>((size << 13) + (112 << 23) + (sign << 16));
+  }
+
   template <int N>
   __attribute__((always_inline)) static Vector<F, N> load(const T* from) {
     using Words = Vector<int32_t, N>;
@@ -96,8 +107,18 @@ inline void fold_by(const void* const* rows, const F* weights, int count, int n,
   constexpr int N = 32 / sizeof(F);
   int c = fold_blocks<Type, kReduction, N, 8>(rows, weights, count, 0, n, state);
   c = fold_blocks<Type, kReduction, N, 2>(rows, weights, count, c, n, state);
+  c = fold_blocks<Type, kReduction, N, 1>(rows, weights, count, c, n, state);
   c = fold_blocks<Type, kReduction, N / 2, 1>(rows, weights, count, c, n, state);
-  fold_blocks<Type, kReduction, 1, 1>(rows, weights, count, c, n, state);
+  for (; c < n; ++c) {
+    F result = state[c];
+    for (int i = 0; i < count; ++i) {
+      const F number = Type::widen(static_cast<const typename Type::T*>(rows[i])[c]);
+      const F term = weights ? times(number, weights[i]) : number;
+      result = kReduction == Reduction::kSum ? plus(result, term)
+                                             : extreme(kReduction == Reduction::kMax, result, term);
+    }
+    state[c] = result;
+  }
 }
 
 template <class Type>

@@ -1,5 +1,5 @@
 // From what size on a route pays. `python -m bench routes` measures each route with and without
-// these, on an H100 and on a CPU with AVX-512.
+// these, on an H100 and on CPUs with AVX2 and AVX-512.
 #pragma once
 
 #include "switches.h"
