@@ -10,28 +10,50 @@ namespace {
 // generated first, at one bit an element.
 class KeepBits {
  public:
-  explicit KeepBits(const job::Draws& draws) : draws_(draws), rule_(draws.rule.load()) {
-    if (draws.positions.is_flat() && draws.first % 64 == 0) return;
-    const int64_t words = (draws.first % 64 + draws.positions.last_offset()) / 64 + 1;
+  explicit KeepBits(const job::Draws& draws)
+      : rule_(draws.rule.load()), positions_(draws.positions), first_(draws.first) {
+    if (positions_.is_flat() && first_ % 64 == 0) return;
+    const int64_t words = (first_ % 64 + positions_.last_offset()) / 64 + 1;
     stream_.reset(new uint64_t[words]);
     for_each_tile(1, words, 64, [&](int64_t, int64_t, int64_t w, int n) {
-      simd().keep_bits(rule_, draws.first / 64 + w, n, stream_.get() + w);
+      simd().keep_bits(rule_, first_ / 64 + w, n, stream_.get() + w);
     });
+    first_ %= 64;
+    put_shared_bits_in_order();
   }
 
   TileBits tile(int64_t first, int n) const {
     TileBits keep;
     if (stream_) {
-      keep.read(stream_.get(), draws_.first % 64, draws_.positions, first, n);
+      keep.read(stream_.get(), first_, positions_, first, n);
     } else {
-      simd().keep_bits(rule_, (draws_.first + first) / 64, ceil_div(n, 64), keep.words);
+      simd().keep_bits(rule_, (first_ + first) / 64, ceil_div(n, 64), keep.words);
     }
     return keep;
   }
 
  private:
-  const job::Draws& draws_;
+  // Bits that many elements share are gathered once, so that tiles can read them a word at a time.
+  void put_shared_bits_in_order() {
+    Layout distinct, in_order;
+    for (int d = 0; d < positions_.ndim; ++d) {
+      const int64_t size = positions_.sizes[d].value(), stride = positions_.strides[d];
+      if (!in_order.add_outer_dim(size, stride ? distinct.numel : 0)) return;
+      if (stride && !distinct.add_outer_dim(size, stride)) return;
+    }
+    if (distinct.numel == in_order.numel || distinct.is_flat()) return;
+    std::unique_ptr<uint64_t[]> bits(new uint64_t[ceil_div(distinct.numel, kTile) * kTileWords]);
+    for_each_tile(1, distinct.numel, 4, [&](int64_t, int64_t tile, int64_t first, int n) {
+      TileBits gathered;
+      gathered.read(stream_.get(), first_, distinct, first, n);
+      std::copy_n(gathered.words, kTileWords, &bits[tile * kTileWords]);
+    });
+    stream_ = std::move(bits), positions_ = in_order, first_ = 0;
+  }
+
   KeepRule rule_;
+  Layout positions_;
+  int64_t first_;
   std::unique_ptr<uint64_t[]> stream_;
 };
 
@@ -56,10 +78,26 @@ void dropout(const job::Dropout& job) {
   });
 }
 
+// With nothing to add, 16-bit elements need no pass through a buffer of floats.
+void dropout_16_bit(const job::Dropout& job) {
+  const KeepBits keep(job.draws);
+  const auto drop = conversions(job.input_type).drop;
+  const Affine<float> affine{float(job.scale), float(job.shift_kept), float(job.shift_dropped)};
+  for_each_tile(1, job.numel, sizeof(float), [&](int64_t, int64_t, int64_t first, int n) {
+    Tile<uint16_t> input(job.input, first, n);
+    Tile<uint16_t>(job.output, first, n).write([&](uint16_t* out) {
+      drop(input.read(), keep.tile(first, n).words, n, affine, out);
+    });
+  });
+}
+
 }  // namespace
 
 template <>
 void run(const job::Dropout& job) {
+  if (size_of(job.input_type) == 2 && job.output_type == job.input_type && !job.bias.data &&
+      !job.residual.data)
+    return dropout_16_bit(job);
   job.output_type == Real::kDouble ? dropout<double>(job) : dropout<float>(job);
 }
 

@@ -111,28 +111,31 @@ class Reducer {
   }
 
   // And the row of the base, if there is one.
-  void take_members(const LooseEnds& ends, const void* base) {
+  void take_members(const LooseEnds ends, const void* base) {
     alignas(64) static const F kZeros[kTile] = {};
     const Integers order = job_.segments.order, sources = terms_.sources;
     const char* values = static_cast<const char*>(terms_.values.data);
     const int64_t origin = (terms_.values.start(o_, 0) + first_) * size_,
                   stride = terms_.values.row_stride * size_;
-    if (!order.data && !sources.data && !terms_.weights.data) {  // Rows in order need no prefetch.
-      for (int i = 0; i < ends.count; ++i) rows_[i] = values + origin + ends[i] * stride;
+    const int count = ends.count;
+    if (!order.data && !sources.data) {  // Rows in order need no prefetch.
+      for (int i = 0; i < count; ++i) rows_[i] = values + origin + ends[i] * stride;
     } else {
       const int ahead_bytes = lesser<int>(n_ * size_, tuning::kRowStartBytes);
-      for (int i = 0; i < ends.count; ++i) {
-        const int64_t k = ends[i], member = order[k], source = sources[member];
+      const int64_t last = job_.segments.members - 1;
+      for (int i = 0; i < count; ++i) {
+        const int64_t k = ends[i], source = sources[order[k]];
         rows_[i] =
             source == kNoRow ? static_cast<const void*>(kZeros) : values + origin + source * stride;
-        weights_[i] = source == kNoRow ? 1 : terms_.weights.of<F>(member);
-        if (k + 2 * tuning::kRowsAhead >= job_.segments.members) continue;
-        const int64_t next = origin + sources[order[k + tuning::kRowsAhead]] * stride;
+        const int64_t next = origin + sources[order[lesser(k + tuning::kRowsAhead, last)]] * stride;
         for (int byte = 0; byte < ahead_bytes; byte += kCacheLine) prefetch(values, next + byte);
-        if (sources.data)
-          prefetch(sources.data, order[k + 2 * tuning::kRowsAhead] * (sources.wide ? 8 : 4));
+        if (sources.data && order.data)
+          prefetch(sources.data,
+                   order[lesser(k + 2 * tuning::kRowsAhead, last)] * (sources.wide ? 8 : 4));
       }
     }
+    for (int i = 0; i < count && terms_.weights.data; ++i)
+      weights_[i] = rows_[i] == kZeros ? 1 : terms_.weights.of<F>(order[ends[i]]);
     rows_[ends.count] = base, weights_[ends.count] = 1;
     fold(terms_.type, terms_.weights.data ? weights_ : nullptr, ends.count + (base != nullptr));
   }

@@ -289,8 +289,8 @@ Simd avx2_simd() {
   use_shuffles<uint32_t>(table);
   use_shuffles<uint64_t>(table);
   std::get<Moves<uint8_t>>(table.moves).pack = pack_bytes;
-  table.half = {widen_half, narrow_half};
-  table.bfloat16 = {widen_bfloat16, narrow_bfloat16};
+  table.half = generic::conversions_for<Compiled, widen_half, narrow_half>();
+  table.bfloat16 = generic::conversions_for<Compiled, widen_bfloat16, narrow_bfloat16>();
   table.fold[int(Number::kHalf)] =
       Compiled<generic::fold<Widened<generic::Half, widen_half>>>::call;
   table.fold[int(Number::kBFloat16)] =

@@ -196,7 +196,8 @@ Simd avx512_simd() {
   use_lanes<uint32_t>(table);
   use_lanes<uint64_t>(table);
   std::get<Arithmetic<float>>(table.arithmetic).drop = drop;
-  table.bfloat16 = {widen_bfloat16, narrow_bfloat16};
+  table.bfloat16.widen = widen_bfloat16;
+  table.bfloat16.narrow = narrow_bfloat16;
   table.keep_bits = keep_bits;
   table.positions = positions;
   return table;

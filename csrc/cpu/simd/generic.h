@@ -21,22 +21,24 @@ inline void for_each_set(const uint64_t* bits, int n, const Body& body) {
   }
 }
 
-// out[i] = map(in[i], all ones or zero by bit i). A table of single bits, in place of a shift by
-// the loop's counter, is what lets SSE2 and NEON run the inner loop as vectors.
+// A table, in place of a shift by the loop's counter, is what lets SSE2 and NEON test bits as
+// vectors.
+inline constexpr auto kSingleBits = [] {
+  std::array<uint32_t, 32> single{};
+  for (int k = 0; k < 32; ++k) single[k] = 1u << k;
+  return single;
+}();
+
+// out[i] = map(in[i], all ones or zero by bit i).
 template <class T, class Map>
 inline void map_by_bit(const T* in, const uint64_t* bits, int n, T* out, const Map& map) {
-  static constexpr auto kSingle = [] {
-    std::array<uint32_t, 32> single{};
-    for (int k = 0; k < 32; ++k) single[k] = 1u << k;
-    return single;
-  }();
   int i = 0;
   for (; i + 32 <= n; i += 32) {
     const uint32_t half = bits[i / 64] >> (i % 64);
     stream_ahead<32>(in + i);
     stream_ahead<32>(out + i);
 #pragma omp simd
-    for (int k = 0; k < 32; ++k) out[i + k] = map(in[i + k], half & kSingle[k] ? -1 : 0);
+    for (int k = 0; k < 32; ++k) out[i + k] = map(in[i + k], half & kSingleBits[k] ? -1 : 0);
   }
   for (; i < n; ++i) out[i] = map(in[i], bits[i / 64] >> (i % 64) & 1 ? -1 : 0);
 }
@@ -117,11 +119,14 @@ inline void add(const F* a, const F* b, int n, F* out) {
 }
 
 template <class F>
+inline F dropped(F x, int32_t kept, const Affine<F>& affine) {
+  return x * choose(kept, affine.scale, F{0}) +
+         choose(kept, affine.shift_kept, affine.shift_dropped);
+}
+
+template <class F>
 inline void drop(const F* in, const uint64_t* keep, int n, Affine<F> affine, F* out) {
-  map_by_bit(in, keep, n, out, [=](F x, int32_t kept) {
-    return x * choose(kept, affine.scale, F{0}) +
-           choose(kept, affine.shift_kept, affine.shift_dropped);
-  });
+  map_by_bit(in, keep, n, out, [=](F x, int32_t kept) { return dropped(x, kept, affine); });
 }
 
 inline void widen_bfloat16(const uint16_t* in, int n, float* out) {
@@ -162,7 +167,34 @@ inline void narrow_half(const float* in, int n, uint16_t* out) {
   }
 }
 
+template <auto kWiden, auto kNarrow>
+inline void drop_16_bit(const uint16_t* in, const uint64_t* keep, int n, Affine<float> affine,
+                        uint16_t* out) {
+  const auto step = [&](int i, int count) {
+    float wide[32];
+    kWiden(in + i, count, wide);
+    const uint32_t bits = keep[i / 64] >> i % 64;
+#pragma omp simd
+    for (int k = 0; k < count; ++k)
+      wide[k] = dropped(wide[k], bits & kSingleBits[k] ? -1 : 0, affine);
+    kNarrow(wide, count, out + i);
+  };
+  int i = 0;
+  for (; i + 32 <= n; i += 32) {
+    stream_ahead<32>(in + i);
+    stream_ahead<32>(out + i);
+    step(i, 32);
+  }
+  if (i < n) step(i, n - i);
+}
+
 // Compiled<f>::call is f, built for one instruction set.
+template <template <auto> class Compiled, auto kWiden, auto kNarrow>
+Conversions conversions_for() {
+  return {Compiled<kWiden>::call, Compiled<kNarrow>::call,
+          Compiled<drop_16_bit<kWiden, kNarrow>>::call};
+}
+
 template <template <auto> class Compiled, class T>
 Moves<T> moves_for() {
   return {Compiled<pack<T>>::call, Compiled<compress<T>>::call, Compiled<expand<T>>::call,
@@ -177,8 +209,8 @@ Simd table(const char* name) {
            moves_for<Compiled, Bytes16>()},
           {Arithmetic<float>{Compiled<add<float>>::call, Compiled<drop<float>>::call},
            Arithmetic<double>{Compiled<add<double>>::call, Compiled<drop<double>>::call}},
-          {Compiled<widen_half>::call, Compiled<narrow_half>::call},
-          {Compiled<widen_bfloat16>::call, Compiled<narrow_bfloat16>::call},
+          conversions_for<Compiled, widen_half, narrow_half>(),
+          conversions_for<Compiled, widen_bfloat16, narrow_bfloat16>(),
           {Compiled<fold<Half>>::call, Compiled<fold<BFloat16>>::call,
            Compiled<fold<Plain<float>>>::call, Compiled<fold<Plain<double>>>::call,
            fold<Plain<int32_t, int64_t>>, fold<Plain<int64_t>>},

@@ -41,6 +41,9 @@ struct Arithmetic {
 struct Conversions {
   void (*widen)(const uint16_t* in, int n, float* out);
   void (*narrow)(const float* in, int n, uint16_t* out);
+  // Widens, drops and narrows in one pass.
+  void (*drop)(const uint16_t* in, const uint64_t* keep, int n, Affine<float> affine,
+               uint16_t* out);
 };
 
 // Folds `count` rows of n elements, each times its weight if there are any, into `state`. The
