@@ -161,16 +161,56 @@ TM_AVX512 void keep_bits(KeepRule rule, int64_t first_word, int n, uint64_t* bit
   }
 }
 
+TM_AVX512 __m512 dropped(__m512 x, __mmask16 kept, const Affine<float>& affine) {
+  return x * _mm512_maskz_mov_ps(kept, _mm512_set1_ps(affine.scale)) +
+         _mm512_mask_blend_ps(kept, _mm512_set1_ps(affine.shift_dropped),
+                              _mm512_set1_ps(affine.shift_kept));
+}
+
 TM_AVX512 void drop(const float* in, const uint64_t* keep, int n, Affine<float> affine,
                     float* out) {
-  const __m512 scale = _mm512_set1_ps(affine.scale), if_kept = _mm512_set1_ps(affine.shift_kept),
-               if_dropped = _mm512_set1_ps(affine.shift_dropped);
-  for (int i = 0; i < n; i += 16) {
-    stream_ahead<16>(in + i);
-    stream_ahead<16>(out + i);
-    const __mmask16 kept = keep[i / 64] >> i % 64, lanes = low_bits(lesser(16, n - i));
-    const __m512 scaled = _mm512_maskz_loadu_ps(lanes, in + i) * _mm512_maskz_mov_ps(kept, scale);
-    _mm512_mask_storeu_ps(out + i, lanes, scaled + _mm512_mask_blend_ps(kept, if_dropped, if_kept));
+  const auto* from = reinterpret_cast<const uint32_t*>(in);
+  auto* to = reinterpret_cast<uint32_t*>(out);
+  for (int i = 0; i < n; i += kStep<uint32_t>) {
+    const __m512 x = (__m512)load(from + i, from + n);
+    store(to + i, to + n, (__m512i)dropped(x, step_bits<uint32_t>(keep, i), affine));
+  }
+}
+
+// Sixteen numbers of a 16-bit type, to floats and back.
+struct Half {
+  TM_AVX512 static __m512 widen(__m256i x) { return _mm512_cvtph_ps(x); }
+  TM_AVX512 static __m256i narrow(__m512 x) {
+    return _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+  }
+};
+
+struct BFloat16 {
+  TM_AVX512 static __m512 widen(__m256i x) {
+    return (__m512)_mm512_slli_epi32(_mm512_cvtepu16_epi32(x), 16);
+  }
+  // A NaN is not rounded, which could turn it into a number. Arithmetic has made it quiet.
+  TM_AVX512 static __m256i narrow(__m512 x) {
+    const __m512i bits = (__m512i)x, odd = _mm512_srli_epi32(bits, 16) & _mm512_set1_epi32(1);
+    const __m512i bias = _mm512_add_epi32(odd, _mm512_set1_epi32(0x7fff));
+    const __mmask16 is_number = _mm512_cmp_ps_mask(x, x, _CMP_ORD_Q);
+    return _mm512_cvtepi32_epi16(
+        _mm512_srli_epi32(_mm512_mask_add_epi32(bits, is_number, bits, bias), 16));
+  }
+};
+
+template <class Type>
+TM_AVX512 void drop_16_bit(const uint16_t* in, const uint64_t* keep, int n, Affine<float> affine,
+                           uint16_t* out) {
+  const auto drop_16 = [&](__m256i x, __mmask16 kept) TM_AVX512 {
+    return Type::narrow(dropped(Type::widen(x), kept, affine));
+  };
+  for (int i = 0; i < n; i += kStep<uint16_t>) {
+    const __m512i x = load(in + i, in + n);
+    const uint32_t kept = step_bits<uint16_t>(keep, i);
+    const __m256i front = drop_16(_mm512_castsi512_si256(x), kept),
+                  back = drop_16(_mm512_extracti64x4_epi64(x, 1), kept >> 16);
+    store(out + i, out + n, _mm512_inserti64x4(_mm512_castsi256_si512(front), back, 1));
   }
 }
 
@@ -198,6 +238,8 @@ Simd avx512_simd() {
   std::get<Arithmetic<float>>(table.arithmetic).drop = drop;
   table.bfloat16.widen = widen_bfloat16;
   table.bfloat16.narrow = narrow_bfloat16;
+  table.half.drop = drop_16_bit<Half>;
+  table.bfloat16.drop = drop_16_bit<BFloat16>;
   table.keep_bits = keep_bits;
   table.positions = positions;
   return table;
