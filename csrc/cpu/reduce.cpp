@@ -60,6 +60,18 @@ class TermMaker {
   alignas(64) F term_[kTile];
 };
 
+struct Identity {
+  int64_t operator[](int64_t i) const { return i; }
+};
+
+// Calls `body` with a list whose type is known, so that its loops need not ask for each entry.
+template <class Body>
+void with_entries(const Integers& list, const Body& body) {
+  if (!list.data) return body(Identity{});
+  list.wide ? body(static_cast<const int64_t*>(list.data))
+            : body(static_cast<const int32_t*>(list.data));
+}
+
 // Reduces segments of outer row `o`.
 template <class F>
 class Reducer {
@@ -110,30 +122,36 @@ class Reducer {
     folds_[static_cast<int>(type)](job_.reduction, rows_, weights, count, n_, state_);
   }
 
-  // And the row of the base, if there is one.
-  void take_members(const LooseEnds ends, const void* base) {
-    alignas(64) static const F kZeros[kTile] = {};
-    const Integers order = job_.segments.order, sources = terms_.sources;
+  // Points rows_ at the members' values, and prefetches those of the members that follow.
+  template <class Order, class Sources>
+  void find_rows(const LooseEnds ends, Order order, Sources sources) {
+    constexpr bool kHasOrder = std::is_pointer_v<Order>, kHasSources = std::is_pointer_v<Sources>;
     const char* values = static_cast<const char*>(terms_.values.data);
     const int64_t origin = (terms_.values.start(o_, 0) + first_) * size_,
-                  stride = terms_.values.row_stride * size_;
-    const int count = ends.count;
-    if (!order.data && !sources.data) {  // Rows in order need no prefetch.
-      for (int i = 0; i < count; ++i) rows_[i] = values + origin + ends[i] * stride;
-    } else {
-      const int ahead_bytes = lesser<int>(n_ * size_, tuning::kRowStartBytes);
-      const int64_t last = job_.segments.members - 1;
-      for (int i = 0; i < count; ++i) {
-        const int64_t k = ends[i], source = sources[order[k]];
-        rows_[i] =
-            source == kNoRow ? static_cast<const void*>(kZeros) : values + origin + source * stride;
+                  stride = terms_.values.row_stride * size_, last = job_.segments.members - 1;
+    const int ahead_bytes = lesser<int>(n_ * size_, tuning::kRowStartBytes);
+    for (int i = 0; i < ends.count; ++i) {
+      const int64_t k = ends[i], source = sources[order[k]];
+      rows_[i] = kHasSources && source == kNoRow ? static_cast<const void*>(kZeros)
+                                                 : values + origin + source * stride;
+      if constexpr (kHasOrder || kHasSources) {
         const int64_t next = origin + sources[order[lesser(k + tuning::kRowsAhead, last)]] * stride;
-        for (int byte = 0; byte < ahead_bytes; byte += kCacheLine) prefetch(values, next + byte);
-        if (sources.data && order.data)
-          prefetch(sources.data,
-                   order[lesser(k + 2 * tuning::kRowsAhead, last)] * (sources.wide ? 8 : 4));
+        prefetch(values, next);
+        for (int byte = kCacheLine; byte < ahead_bytes; byte += kCacheLine)
+          prefetch(values, next + byte);
       }
+      if constexpr (kHasOrder && kHasSources)
+        prefetch(sources + order[lesser(k + 2 * tuning::kRowsAhead, last)], 0);
     }
+  }
+
+  // And the row of the base, if there is one.
+  void take_members(const LooseEnds ends, const void* base) {
+    const Integers order = job_.segments.order;
+    const int count = ends.count;
+    with_entries(order, [&](auto order) {
+      with_entries(terms_.sources, [&](auto sources) { find_rows(ends, order, sources); });
+    });
     for (int i = 0; i < count && terms_.weights.data; ++i)
       weights_[i] = rows_[i] == kZeros ? 1 : terms_.weights.of<F>(order[ends[i]]);
     rows_[ends.count] = base, weights_[ends.count] = 1;
@@ -148,6 +166,7 @@ class Reducer {
     }
   }
 
+  alignas(64) static constexpr F kZeros[kTile] = {};
   const job::Reduce& job_;
   const job::Terms& terms_;
   const int64_t o_;
