@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "prefetch.h"
 #include "tile.h"
 
@@ -80,8 +82,36 @@ class Gatherer {
   int64_t axis_;
 };
 
+// A short outer row cannot pay for resolving its indices, so all share one list of offsets. Does
+// nothing, and returns false, if an index names no row.
+template <class T, class Index>
+bool gather_by_offsets(const job::Gather& job) {
+  const int64_t n = job.indices.count * job.inner, step = job.indices.rows * job.inner;
+  int64_t offsets[tuning::kSharedOffsets];
+  for (int64_t j = 0; j < job.indices.count; ++j) {
+    const int64_t row = job.indices.resolve(static_cast<const Index*>(job.indices.data)[j]);
+    if (row == kNoRow) return false;
+    std::iota(offsets + j * job.inner, offsets + (j + 1) * job.inner, row * job.inner);
+  }
+  parallel_for(job.outer, grain_for(n * greater<int>(8, sizeof(T))),
+               [&](int64_t begin, int64_t end) {
+                 const T* in = static_cast<const T*>(job.input.data) + begin * step;
+                 T* out = static_cast<T*>(job.output) + begin * n;
+                 // Copies, which the compiler can see that the stores leave alone.
+                 for (int64_t o = begin, length = n, stride = step; o < end;
+                      ++o, in += stride, out += length) {
+                   for (int64_t k = 0; k < length; ++k) out[k] = in[offsets[k]];
+                 }
+               });
+  return true;
+}
+
 template <class T, class Index>
 void gather(const job::Gather& job) {
+  const bool is_short = job.outer > 1 && job.indices.count * job.inner <= tuning::kSharedOffsets;
+  if (is_short && job.input.layout.is_flat() && !job.indices.aligned &&
+      gather_by_offsets<T, Index>(job))
+    return;
   const Gatherer<T, Index> gather_range(job);
   const int64_t count = job.indices.count;
   const int64_t grain = grain_for(greater<int64_t>(16, job.inner * sizeof(T)));

@@ -1,5 +1,7 @@
 """Every instruction set and every thread count gives the same bits."""
 
+import itertools
+
 import pytest
 import torch
 from support import BOUNDARY_SIZES, ONE_OF_EACH_SIZE, REALS, assert_same, random, random_mask
@@ -82,6 +84,28 @@ def test_a_shared_decision_repeats_in_any_memory_order(channels, pixels):
     for order in (0, 1, 2), (0, 2, 1), (2, 1, 0), (1, 2, 0):
         x = torch.empty_permuted((5, channels, pixels), order).fill_(1)
         assert_same(tm.dropout(x, 0.5, shared_dims=(2,), seed=3), keep[..., None].expand_as(x))
+
+
+@pytest.mark.parametrize("count, inner", [(1, 1), (64, 1), (65, 1), (21, 3), (22, 3), (16, 8)])
+def test_outer_rows_that_share_a_short_index(count, inner):
+    x, index = random((9001, 7, inner), torch.float32), torch.randint(-7, 7, (count,))
+    expected = x[:, index]
+    assert_same(tm.take(x, index, 1), expected)
+    index %= 7
+    index[-1], expected[:, -1] = 7, 0
+    assert_same(tm.take(x, index, 1, mode="fill"), expected)
+    with pytest.raises(IndexError, match="7"):
+        tm.take(x, index, 1)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
+def test_copies_by_index_with_short_inner_dims(order):
+    x = torch.empty_permuted((9, 1031, 2, 5), order).normal_()
+    index = torch.tensor([4, 0, 2])
+    rows = tm.index_select(x, 3, index)
+    assert_same(rows, x.index_select(3, index))
+    expected = x.index_copy(3, index, -rows)
+    assert_same(tm.index_copy_(x, 3, index, -rows), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
