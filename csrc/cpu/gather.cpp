@@ -8,6 +8,17 @@ namespace {
 
 using tuning::kElementsAhead, tuning::kRowsAhead, tuning::kRowStartBytes;
 
+// A short row goes in pieces of 16 bytes, which may overlap, since a call would take longer.
+template <class T>
+void copy_row(const T* row, int64_t n, T* output) {
+  const int64_t bytes = n * sizeof(T);
+  if (bytes < 16 || bytes > tuning::kInlineCopyBytes) return void(std::copy_n(row, n, output));
+  const auto* from = reinterpret_cast<const char*>(row);
+  auto* to = reinterpret_cast<char*>(output);
+  for (int64_t k = 0; k < bytes - 16; k += 16) memcpy(to + k, from + k, 16);
+  memcpy(to + bytes - 16, from + bytes - 16, 16);
+}
+
 template <class T, class Index>
 class Gatherer {
  public:
@@ -44,18 +55,23 @@ class Gatherer {
   }
 
   void rows(const T* in, int64_t o, int64_t begin, int64_t end) const {
+    // Copies, which the compiler can see that the stores leave alone.
+    const Index* index = index_;
     const int64_t inner = job_.inner, row_bytes = inner * sizeof(T);
+    const uint64_t direct_length = job_.indices.aligned ? 0 : axis_;
+    const bool prefetches = direct_length * row_bytes > tuning::kUncachedBytes;
     T* out = output(o, begin);
     for (int64_t j = begin; j < end; ++j, out += inner) {
-      if (j + kRowsAhead < end && !job_.indices.aligned) {
-        const uint64_t unchecked = index_[j + kRowsAhead];
+      if (prefetches && j + kRowsAhead < end) {
+        const uint64_t unchecked = index[j + kRowsAhead];
         for (int64_t byte = 0; byte < lesser(row_bytes, kRowStartBytes); byte += kCacheLine) {
           prefetch(in, unchecked * row_bytes + byte);
         }
       }
-      const int64_t row =
-          job_.indices.aligned ? job_.indices.row(j) : job_.indices.resolve(index_[j]);
-      row == kNoRow ? background(out) : void(std::copy_n(in + row * inner, inner, out));
+      int64_t row = index[j];
+      if (__builtin_expect(static_cast<uint64_t>(row) >= direct_length, false))
+        row = job_.indices.row(j);
+      row == kNoRow ? background(out) : copy_row(in + row * inner, inner, out);
     }
   }
 

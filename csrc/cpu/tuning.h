@@ -32,6 +32,9 @@ constexpr int64_t kShortDim = 4, kSwappedRows = 512;
 // A gather lists its offsets once for all outer rows, if each gets at most this many elements.
 constexpr int64_t kSharedOffsets = 64;
 
+// A longer row is copied by the C library.
+constexpr int64_t kInlineCopyBytes = 128;
+
 // Vectors of Philox blocks in flight, to hide the multiplier. AVX2's was measured on an EPYC.
 constexpr int kAvx2PhiloxVectors = 2, kAvx512PhiloxVectors = 4;
 

@@ -98,6 +98,12 @@ def test_outer_rows_that_share_a_short_index(count, inner):
         tm.take(x, index, 1)
 
 
+def test_rows_of_every_short_length():
+    for length in range(2, 140):
+        table, index = random((50, length), torch.uint8), torch.randint(-50, 50, (200,))
+        assert_same(tm.take(table, index, 0), table[index])
+
+
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
 def test_copies_by_index_with_short_inner_dims(order):
     x = torch.empty_permuted((9, 1031, 2, 5), order).normal_()
