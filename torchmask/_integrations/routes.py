@@ -11,8 +11,9 @@ from torchmask._runtime.loading import find_operator
 def enable() -> None:
     """Make torch's dropout, mask and index ops run torchmask's kernels, in the whole process.
 
-    A call is routed where torchmask is at least as fast. Only dropout's mask and the rounding of
-    sums differ from torch's, and errors in values held by a GPU are as under `check=False`.
+    Dropout is always routed, and the others from the sizes at which torchmask is usually faster.
+    Only dropout's mask and the rounding of sums differ from torch's, and errors in values held by a
+    GPU are as under `check=False`.
     """
     find_operator("_set_enabled")(True)
 
