@@ -8,7 +8,7 @@ namespace {
 
 using tuning::kElementsAhead, tuning::kRowsAhead, tuning::kRowStartBytes;
 
-// A short row goes in pieces of 16 bytes, which may overlap, since a call would take longer.
+// A short row goes in pieces of 16 bytes, which may overlap, since calling memmove takes longer.
 template <class T>
 void copy_row(const T* row, int64_t n, T* output) {
   const int64_t bytes = n * sizeof(T);
@@ -55,9 +55,10 @@ class Gatherer {
   }
 
   void rows(const T* in, int64_t o, int64_t begin, int64_t end) const {
-    // Copies, which the compiler can see that the stores leave alone.
+    // Locals stay in registers. Members might alias the output, and be reloaded after each store.
     const Index* index = index_;
     const int64_t inner = job_.inner, row_bytes = inner * sizeof(T);
+    // An index below this is its own row. Any other must be resolved.
     const uint64_t direct_length = job_.indices.aligned ? 0 : axis_;
     const bool prefetches = direct_length * row_bytes > tuning::kUncachedBytes;
     T* out = output(o, begin);
@@ -98,8 +99,8 @@ class Gatherer {
   int64_t axis_;
 };
 
-// A short outer row cannot pay for resolving its indices, so all share one list of offsets. Does
-// nothing, and returns false, if an index names no row.
+// Resolves the indices once for all outer rows, since for a short row that costs more than the
+// copy. Does nothing, and returns false, if an index names no row.
 template <class T, class Index>
 bool gather_by_offsets(const job::Gather& job) {
   const int64_t n = job.indices.count * job.inner, step = job.indices.rows * job.inner;
@@ -113,7 +114,7 @@ bool gather_by_offsets(const job::Gather& job) {
                [&](int64_t begin, int64_t end) {
                  const T* in = static_cast<const T*>(job.input.data) + begin * step;
                  T* out = static_cast<T*>(job.output) + begin * n;
-                 // Copies, which the compiler can see that the stores leave alone.
+                 // `length` and `stride` are local, so that no store can alias them.
                  for (int64_t o = begin, length = n, stride = step; o < end;
                       ++o, in += stride, out += length) {
                    for (int64_t k = 0; k < length; ++k) out[k] = in[offsets[k]];

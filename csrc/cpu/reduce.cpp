@@ -64,7 +64,7 @@ struct Identity {
   int64_t operator[](int64_t i) const { return i; }
 };
 
-// Calls `body` with a list whose type is known, so that its loops need not ask for each entry.
+// Calls `body` with the list as a typed pointer, so that its loops do not branch on the type.
 template <class Body>
 void with_entries(const Integers& list, const Body& body) {
   if (!list.data) return body(Identity{});
@@ -145,7 +145,7 @@ class Reducer {
     }
   }
 
-  // And the row of the base, if there is one.
+  // Folds the members into the state, and the row of the base too, if there is one.
   void take_members(const LooseEnds ends, const void* base) {
     const Integers order = job_.segments.order;
     const int count = ends.count;
