@@ -4,9 +4,9 @@
 namespace torchmask::cuda {
 namespace {
 
-// A warp keeps its band of w in registers for all of its tokens. The code for an addend would slow
-// the kernel even without one.
-template <class Op, bool kAdds>
+// A warp keeps its band of w in registers for all of its tokens. A job either drops or may have an
+// addend, and the code for each would slow the other.
+template <class Op, bool kDrops>
 __global__ __launch_bounds__(
     Bands::kBlockThreads,
     Op::resident_blocks(Bands::kBlockThreads)) void input_kernel(const Op op, const Bands grid) {
@@ -33,7 +33,7 @@ __global__ __launch_bounds__(
       y[k / kRows][k % kRows] =
           op.load_y(step, k / kRows * 8 + token, k % kRows * 4 + lane_in_group());
     }
-    const PatchFlags<Bands::kWidth> keep(rule, op.features, step, left);
+    const PatchFlags<Bands::kWidth> keep(rule, op.features, step, left, kDrops);
 
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
@@ -59,7 +59,7 @@ __global__ __launch_bounds__(
         for (int e = 0; e < kRun; ++e) {
           x[e] = sums[e / 2][e % 2 * 2 + half] * (bits >> e & 1 ? op.scale : 0.0f);
         }
-        if constexpr (kAdds) {
+        if (!kDrops && op.addend.exists()) {
           RunOf<X> addend[1];
           op.addend.template load<4>(step + top, left, addend);
 #pragma unroll
@@ -75,8 +75,8 @@ __global__ __launch_bounds__(
 
 void compute_x_tf32(const job::DropoutProduct& job, const Queue& queue) {
   with_product(job, [&](auto op) {
-    const auto kernel =
-        job.addend ? input_kernel<decltype(op), true> : input_kernel<decltype(op), false>;
+    const auto kernel = job.rule.rule.keeps_all() ? input_kernel<decltype(op), false>
+                                                  : input_kernel<decltype(op), true>;
     const Bands grid(job, kernel, 2);
     launch<Bands::kBlockThreads>(queue, kernel, grid.blocks(), op, grid);
   });

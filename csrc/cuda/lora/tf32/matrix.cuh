@@ -36,6 +36,8 @@ class Matrix {
         stride_(stride),
         aligned_(Operand<T>(data).is_aligned() && columns % kRun == 0) {}
 
+  __device__ bool exists() const { return data_; }
+
   // K slabs, each below the last.
   template <int kHeight, int K>
   __device__ void load(int64_t top, int64_t left, RunOf<Type> (&runs)[K]) const {

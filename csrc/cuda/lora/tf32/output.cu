@@ -32,7 +32,7 @@ __global__ __launch_bounds__(kBlockThreads, Op::resident_blocks(kBlockThreads)) 
     RunOf<W> w[2];
     op.x.template load<8>(first, step, runs);
     op.w.template load<8>(0, step, w);
-    const PatchFlags<Slab<8>::kWidth> keep(rule, op.features, first, step);
+    const PatchFlags<Slab<8>::kWidth> keep(rule, op.features, first, step, !rule.keeps_all());
     float x[kGroups][kRun];
 #pragma unroll
     for (int g = 0; g < kGroups; ++g)

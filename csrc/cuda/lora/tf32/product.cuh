@@ -16,11 +16,11 @@ constexpr int kRankTile = 16;
 template <int kWidth>
 class PatchFlags {
  public:
-  __device__ PatchFlags(const KeepRule& rule, int64_t features, int64_t top, int64_t left)
-      : word_(rule.keeps_all()
-                  ? ~0u
-                  : rule.bits((top + lane() / kLanes) * features + left + lane() % kLanes * 32,
-                              32)) {}
+  __device__ PatchFlags(const KeepRule& rule, int64_t features, int64_t top, int64_t left,
+                        bool drops)
+      : word_(!drops ? ~0u
+                     : rule.bits((top + lane() / kLanes) * features + left + lane() % kLanes * 32,
+                                 32)) {}
 
   // The keep bits of a run. Higher bits are arbitrary. The whole warp must call this.
   __device__ uint32_t at(int row, int run) const {

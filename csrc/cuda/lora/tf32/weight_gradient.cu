@@ -32,7 +32,7 @@ __global__ __launch_bounds__(
                                        k / 4 * kRankTile + k % 2 * 8 + lane_group());
       }
     }
-    const PatchFlags<Bands::kWidth> keep(rule, op.features, step, left);
+    const PatchFlags<Bands::kWidth> keep(rule, op.features, step, left, !rule.keeps_all());
 
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
