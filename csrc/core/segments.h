@@ -4,7 +4,8 @@
 // would take one thread too long, so a tree is built first. Its nodes are the aligned blocks of 32
 // members, of 32 such blocks and so on. A node is reduced only if it lies inside a segment, past
 // that segment's first member. A segment then takes at most 63 entries from each level below the
-// top, and the order of its additions depends only on where it lies.
+// top, and the order of its additions depends only on where it lies. A GPU widens the fan-out
+// for narrow rows, of which a warp takes several at once.
 #pragma once
 
 #include <type_traits>
@@ -15,9 +16,10 @@ namespace torchmask {
 
 enum class Reduction { kSum, kMean, kMax, kMin };
 
-constexpr int kFanOut = 32;
-// A level gets another above it once it has this many entries, since each costs a pass.
-constexpr int kMostEntries = 8 * kFanOut;
+constexpr int kFanOutBits = 5, kFanOut = 1 << kFanOutBits;
+// A level is built only if a segment may have this many nodes on it, since each costs a pass.
+constexpr int kLeastNodes = 8;
+constexpr int kMostEntries = kLeastNodes * kFanOut;
 
 // The entries of one level that a segment must take itself: those before its first whole node on
 // the next level, and those after its last.
@@ -25,9 +27,12 @@ struct LooseEnds {
   int64_t head_begin, tail_begin;
   int head, count;
 
-  TM_INLINE int64_t operator[](int i) const {
-    return i < head ? head_begin + i : tail_begin + (i - head);
+  template <class Id>
+  TM_INLINE Id at(int i) const {
+    return i < head ? Id(head_begin) + i : Id(tail_begin) + (i - head);
   }
+
+  TM_INLINE int64_t operator[](int i) const { return at<int64_t>(i); }
 };
 
 struct Segment {
@@ -38,16 +43,16 @@ struct Segment {
 
   // Returns the loose ends, and becomes the nodes between them on the next level, if there is one.
   // A node is made of whole nodes. A group has none at its first member.
-  TM_INLINE LooseEnds climb(bool has_next_level, bool is_node) {
+  TM_INLINE LooseEnds climb(bool has_next_level, bool is_node, int fan_out_bits = kFanOutBits) {
     const Segment own = *this;
-    begin = static_cast<uint64_t>(begin) / kFanOut + !is_node;
-    end = static_cast<uint64_t>(end) / kFanOut;
+    begin = (static_cast<uint64_t>(begin) >> fan_out_bits) + !is_node;
+    end = static_cast<uint64_t>(end) >> fan_out_bits;
     if (!has_next_level || begin >= end) {
       begin = end;
       return {own.begin, 0, static_cast<int>(own.length()), static_cast<int>(own.length())};
     }
-    return {own.begin, end * kFanOut, static_cast<int>(begin * kFanOut - own.begin),
-            static_cast<int>(own.length() - length() * kFanOut)};
+    return {own.begin, end << fan_out_bits, static_cast<int>((begin << fan_out_bits) - own.begin),
+            static_cast<int>(own.length() - (length() << fan_out_bits))};
   }
 };
 

@@ -30,6 +30,7 @@ constexpr int kGatherElements = 8;
 constexpr int kScatterElements = 4;
 constexpr int kStagedIndices = 4;
 constexpr int kPartialSums = 8;
+constexpr int kNarrowReduceElements = 8;
 
 // Patches of 1 KiB in each warp's pipeline, in the one-pass product.
 constexpr int kProductPatches = 6;
@@ -83,8 +84,15 @@ constexpr int64_t kUnsortedElements = 1 << 24, kUnsortedWidenedElements = 1 << 2
 constexpr int64_t kLongSort = 1 << 21;
 
 // A reduction picks out its empty groups, in place of clearing all, if its rows are this wide.
+constexpr int64_t kSkippedRowBytes = 256, kSkippedRowBytesWithOffsets = 64;
 // Looking a group up takes as long as writing this many bytes.
-constexpr int64_t kSkippedRowBytes = 256, kSearchBytes = 256;
+constexpr int64_t kSearchBytes = 256;
+
+// A warp reduces several rows at once if each has at most this many bytes. The second figure holds
+// where the mean group has kFanOut members or more.
+constexpr int64_t kNarrowRowBytes = 32, kNarrowRowBytesOfLongGroups = 256;
+// One team of its lanes then takes a group of up to this many members, and all share a longer one.
+constexpr int kShortGroup = 32;
 
 // With this many members, their sources and weights no longer stay in L2 beside the rows. A pass of
 // its own then brings them into the members' sorted order.

@@ -26,9 +26,18 @@ void enqueue(Variant job) {
 class CudaGpu final : public Gpu {
   Tuning tuning() const override {
     using namespace cuda::tuning;
-    return {kHeavyGatherBytes, kHeavyBytesPerIndex,      kEarlyListWidth,
-            kUnsortedElements, kUnsortedWidenedElements, kCrowdedRow,
-            kLongSort,         kUncachedMembers,         kUndroppedRank};
+    return {kHeavyGatherBytes,
+            kHeavyBytesPerIndex,
+            kEarlyListWidth,
+            kUnsortedElements,
+            kUnsortedWidenedElements,
+            kCrowdedRow,
+            kLongSort,
+            kUncachedMembers,
+            kSearchBytes,
+            kNarrowRowBytes,
+            kNarrowRowBytesOfLongGroups,
+            kUndroppedRank};
   }
 
   void run(job::AnyJob job) const override { enqueue(job); }

@@ -98,6 +98,38 @@ def test_groups_that_reach_every_level_of_the_tree(device):
     )
 
 
+@pytest.mark.parametrize("reduce", ["sum", "amin"])
+@pytest.mark.parametrize(
+    ("dtype", "width", "longest"),
+    [
+        (torch.float32, 1, 2**23),
+        (torch.float32, 3, 9000),
+        (torch.float32, 12, 600_001),
+        (torch.bfloat16, 8, 9000),
+        (torch.float16, 17, 600_001),
+    ],
+)
+def test_narrow_rows_in_groups_of_very_unequal_lengths(device, reduce, dtype, width, longest):
+    short = torch.randint(40, (3000,)).tolist()
+    lengths = torch.tensor([0, 1024, 1024, *short, *[0] * 5000, longest, 32, 33, *short, 2049, 0])
+    offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    members = int(offsets[-1])
+    values = small_integers((members + 3000, width), torch.float32, "cpu")
+    values[offsets[1:] - 1] -= 20  # So that a minimum misses no group's last member.
+    expected = torch.segment_reduce(values[:members], reduce.removeprefix("a"), lengths=lengths)
+    expected[lengths == 0] = 0
+    groups = tm.Groups.from_offsets(offsets.to(device), len(values))
+    assert_equal(tm.aggregate(values.to(device, dtype), groups, reduce), expected.to(dtype))
+
+
+@pytest.mark.parametrize("width", [1, 4, 16, 64])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_layout_does_not_change_the_rounding(device, width, layout):
+    groups = tm.Groups(ids_of("zipf", 30_000, 200, device), 200)
+    values = random((30_000, width), torch.float32, device)
+    assert_same(tm.aggregate(LAYOUTS[layout](values), groups), tm.aggregate(values, groups))
+
+
 @every_reduction
 @pytest.mark.parametrize("indexed", ["no", "tensor", "groups"])
 @pytest.mark.parametrize("weighted", [False, True])

@@ -64,7 +64,13 @@ def sums(device):
 
 def reductions(device):
     for dtype in (torch.bfloat16, torch.float32, torch.float64, torch.int32):
-        for count, size, width in [(5, 50, 8), (9001, 7, 1), (3001, 50, 37), (300, 50, 1024)]:
+        for count, size, width in [
+            (5, 50, 8),
+            (9001, 7, 1),
+            (4001, 9, 12),
+            (3001, 50, 37),
+            (300, 50, 1024),
+        ]:
             ids = (size ** torch.rand(count)).long().to(device) - 1
             x, rows = (torch.randint(-2, 3, (n, width)).to(device, dtype) for n in (size, count))
             yield from (tm.index_add(x, 0, ids, rows), tm.index_copy(x, 0, ids, rows))

@@ -45,7 +45,9 @@ void write_empty_groups(const job::Reduce& job, const Queue& queue) {
   const int64_t rows = job.terms.outer * segments.rows, row_bytes = job.row_bytes();
   // Where rows are narrow, or nearly all empty, writing every one costs less than telling them
   // apart.
-  const bool writes_all = row_bytes < tuning::kSkippedRowBytes || row_bytes % 16 != 0 ||
+  const int64_t least_bytes =
+      segments.offsets.data ? tuning::kSkippedRowBytesWithOffsets : tuning::kSkippedRowBytes;
+  const bool writes_all = row_bytes < least_bytes || row_bytes % 16 != 0 ||
                           !Operand<char>(job.base).is_aligned() ||
                           segments.members * row_bytes < segments.rows * tuning::kSearchBytes;
   if (!writes_all) {

@@ -1,42 +1,23 @@
 // The segmented reduction. A team of threads takes the groups that start in one block of the sorted
 // list, and each thread some of their columns. So all teams stream about as many rows, however the
 // sizes of the groups vary.
-#include "combine.cuh"
 #include "empty_groups.h"
-#include "terms.cuh"
+#include "partial_result.cuh"
+#include "reduce_narrow.h"
 
 namespace torchmask::cuda {
 namespace {
 
 using Job = job::Reduce;
 
-// Floats share one reciprocal. A correction by the remainder then rounds each quotient as a
-// division would (Markstein, 1990), in a fraction of its code.
-template <class F, int N>
-__device__ void divide(F (&sums)[N], int64_t count) {
-  const float divisor = count, reciprocal = __frcp_rn(divisor);
-#pragma unroll
-  for (F& sum : sums) {
-    if constexpr (std::is_same_v<F, float>) {
-      const float rough = sum * reciprocal;
-      sum = isfinite(rough) ? fmaf(fmaf(-rough, divisor, sum), reciprocal, rough) : rough;
-    } else {
-      sum = mean_of(sum, count);
-    }
-  }
-}
-
-template <class Type, int N>
-constexpr int kPieces = kPerVector<BitsOf<Type>> / N;
-
 // One thread's columns of one group after another. Id is the type of the job's lists.
 template <class Type, int N, Kind kKind, class Id>
-class Reducer {
-  using F = typename Type::F;
+class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> {
   using Own = Columns<N, kPieces<Type, N>>;
-  using Elements = typename Own::template Elements<Type>;
+  using Base = PartialResult<Type, Own, kKind>;
+  using Base::job_, Base::load, Base::fold, Base::write, Base::reset;
+  using typename Base::Elements, typename Base::F;
   static constexpr bool kGated = kKind == Kind::kGated;
-  static constexpr int kCount = Own::kCount;
   // Members in flight. Each piece of each of their rows takes at least a register.
   static constexpr int kBatch =
       (N > 1 && !kGated ? tuning::kReduceVectors : tuning::kScalarReduceVectors) * 16 /
@@ -44,12 +25,8 @@ class Reducer {
 
  public:
   __device__ Reducer(const Job& job, int64_t o, int64_t thread, int64_t threads, int64_t first)
-      : job_(job),
-        columns_(thread, threads, job.terms.inner / N),
-        o_(o),
-        group_(read(job.segments.keys, first)) {
-    reset();
-  }
+      : Base(job, o, Own(thread, threads, job.terms.inner / N)),
+        group_(entry<Id>(job.segments.keys, first)) {}
 
   // Writes each group but the last, which stays open.
   __device__ void take_members(const LooseEnds& ends) {
@@ -61,9 +38,8 @@ class Reducer {
       F weights[kBatch], gate_weights[kBatch];
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
-        const int i = lesser(first + u, ends.count - 1);
-        sources[u] = i < ends.head ? Id(ends.head_begin) + i : Id(ends.tail_begin - ends.head) + i;
-        groups[u] = read(job_.segments.keys, sources[u]);
+        sources[u] = ends.at<Id>(lesser(first + u, ends.count - 1));
+        groups[u] = entry(job_.segments.keys, sources[u]);
       }
       look_up(job_.segments.order, sources);
       read_weights(terms.weights, sources, weights);
@@ -102,90 +78,14 @@ class Reducer {
     }
   }
 
-  // `level` is [outer, nodes, inner].
-  __device__ void take_nodes(const LooseEnds& ends, const F* level, int64_t nodes) {
-    constexpr int kNodes = 4;
-#pragma unroll 1
-    for (int first = 0; first < ends.count; first += kNodes) {
-      typename Own::template Elements<Accumulator<Type>> partials[kNodes];
-#pragma unroll
-      for (int u = 0; u < kNodes; ++u) {
-        partials[u] = columns_.template load<Accumulator<Type>>(
-            level, (o_ * nodes + ends[first + u]) * job_.terms.inner, first + u < ends.count);
-      }
-#pragma unroll
-      for (int u = 0; u < kNodes; ++u) {
-        if (first + u < ends.count) fold([&](int e) { return partials[u][e]; });
-      }
-    }
-  }
-
   // Writes the open group, which ends `length` members after the first that this thread took.
   __device__ void finish(int64_t node, int64_t length) {
     write(job_.segments.node_span ? node : group_, length - opened_at_);
   }
 
  private:
-  __device__ static Id read(const Integers& list, Id i) {
-    return static_cast<const Id*>(list.data)[i];
-  }
-
-  __device__ static void look_up(const Integers& list, Id (&positions)[kBatch]) {
-    if (!list.data) return;
-#pragma unroll
-    for (Id& position : positions) position = read(list, position);
-  }
-
-  __device__ static void read_weights(const job::Weights& given, const Id (&members)[kBatch],
-                                      F (&weights)[kBatch]) {
-#pragma unroll
-    for (F& weight : weights) weight = 1;
-    if (!given.data) return;
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u) weights[u] = given.of<F>(members[u]);
-  }
-
-  __device__ Elements load(const job::Rows& rows, Id row, bool exists) const {
-    // Unsigned, since that product takes fewer instructions.
-    return columns_.template load<Type>(rows.data, rows.start(o_, std::make_unsigned_t<Id>(row)),
-                                        exists);
-  }
-
-  __device__ void reset() {
-#pragma unroll
-    for (F& each : state_) each = kKind == Kind::kExtreme ? identity_of<F>(job_.reduction) : 0;
-  }
-
-  template <class Term>
-  __device__ void fold(const Term& term) {
-#pragma unroll
-    for (int e = 0; e < kCount; ++e) {
-      state_[e] = combine<F>(kKind, job_.reduction == Reduction::kMax, state_[e], term(e));
-    }
-  }
-
-  __device__ void write(int64_t row, int64_t length) {
-    if (row == kNoRow) return;
-    const int64_t start = (o_ * job_.segments.rows + row) * job_.terms.inner;
-    if (!kGated && job_.includes_base) {
-      const Elements base = columns_.template load<Type>(job_.base, start);
-      fold([&](int e) { return base[e]; });
-    }
-    if (kKind == Kind::kSum && job_.reduction == Reduction::kMean)
-      divide(state_, length + job_.includes_base);
-    if (sizeof(BitsOf<Type>) < sizeof(F) && job_.writes_accumulators) {
-      columns_.store(job_.output, start, Own::template round<Accumulator<Type>>(state_));
-    } else {
-      columns_.store(job_.output, start, Own::template round<Type>(state_));
-    }
-  }
-
-  const Job& job_;
-  const Own columns_;
-  const int64_t o_;
   Id group_;
   int opened_at_ = 0;
-  F state_[kCount];
 };
 
 // The members of the groups that start in a block. The last may reach far beyond it.
@@ -220,14 +120,7 @@ __global__ __launch_bounds__(kThreads, resident_blocks(N, kKind)) void reduce_ke
   const int64_t length = segment.length();
   Reducer<Type, N, kKind, Id> reducer(job, o, thread, threads.value(), segment.begin);
   reducer.take_members(segment.climb(job.levels > 0, is_node));
-  const auto* level = static_cast<const typename Type::F*>(job.tree);
-  int64_t nodes = segments.members;
-#pragma unroll 1
-  for (int height = 1; segment.length() > 0; ++height) {
-    nodes = static_cast<uint64_t>(nodes) / kFanOut;
-    reducer.take_nodes(segment.climb(height < job.levels, is_node), level, nodes);
-    level += job.terms.outer * nodes * job.terms.inner;
-  }
+  reducer.take_nodes(segment, kFanOutBits);
   reducer.finish(block, length);
 }
 
@@ -251,6 +144,7 @@ template <>
 void run(const Job& job, const Queue& queue) {
   if (!job.segments.node_span && job.base != job.output) write_empty_groups(job, queue);
   if (job.segments.members == 0) return;
+  if (job.fan_out_bits > kFanOutBits) return reduce_narrow_rows(job, queue);
   with_pieces(job.terms, {}, job.base, job.output, [&](auto type, auto n) {
     using Type = decltype(type);
     job.segments.keys.wide ? launch_reduce<Type, 1, int64_t>(job, queue)

@@ -175,15 +175,25 @@ class Reducer : ReduceInto {
     return at::full({}, value, output.options().dtype(dtype)).expand(shape);
   }
 
+  // A GPU writes all rows of the output if few of them get terms. After the sort, that would push
+  // the sorted lists out of the cache.
+  bool writes_base_first() const {
+    return backend_.gpu() && !in_place_ &&
+           count_ * axis_.inner * output.element_size() <
+               axis_.length * backend_.gpu()->tuning().search_bytes;
+  }
+
   void with_sort() const {
     const Terms terms(dtype_, axis_.outer, axis_.inner, members);
     const Tensor ids = sort.defined() ? at.index : checked_.to_ids(id_dtype(count_, axis_.length));
     const bool is_sorted = checked_.are_known_sorted(ids);
     std::optional<Grouping> grouping;
+    Tensor start = base;
     const auto reduce = [&](const Tensor& results) {
-      terms.reduce(backend_, *grouping, reduction, base, includes_base, results);
+      terms.reduce(backend_, *grouping, reduction, start, base.defined() && includes_base, results);
     };
     checked_.raise_if_bad(op_, [&] {
+      if (writes_base_first()) start = with_base(output);
       grouping.emplace(backend_, ids, sort, axis_.length, is_sorted);
       if (!in_place_) reduce(output);
     });

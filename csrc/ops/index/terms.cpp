@@ -1,6 +1,27 @@
 #include "terms.h"
 
 namespace torchmask {
+namespace {
+
+// The fan-out doubles each time that twice as many rows fit a warp. It fixes the order of the
+// additions, so it must not depend on strides or alignment.
+int fan_out_bits(const Backend& backend, const job::Terms& terms, const Segments& groups) {
+  int bits = kFanOutBits;
+  const bool has_kernel = backend.gpu() && groups.offsets.data && !groups.keys.wide &&
+                          accumulator_size(terms.type) == sizeof(float) &&
+                          !terms.gate.by_group.data;
+  // Each outer slice gets warps of its own, which few members would leave idle.
+  if (!has_kernel || groups.members < kMostEntries) return bits;
+  const Gpu::Tuning tuning = backend.gpu()->tuning();
+  const int64_t row_bytes = terms.inner * size_of(terms.type);
+  const bool are_long = groups.members / kFanOut >= groups.rows;
+  if (row_bytes > (are_long ? tuning.narrow_row_bytes_of_long_groups : tuning.narrow_row_bytes))
+    return bits;
+  for (int lanes = 32; lanes / 2 >= ceil_div(row_bytes, 16); lanes /= 2) ++bits;
+  return bits;
+}
+
+}  // namespace
 
 ScalarType reduced_as(ScalarType dtype) {
   if (dtype == at::kInt || dtype == at::kLong) return dtype;
@@ -113,10 +134,10 @@ void Terms::reduce_as_given(const Backend& backend, const Grouping& grouping, Re
   const Segments& groups = grouping.segments;
   if (base.defined() && !base.is_contiguous()) base = output.copy_(base);
 
+  const int bits = fan_out_bits(backend, job_, groups);
   c10::SmallVector<int64_t, 8> spans;
   int64_t nodes = 0;
-  for (int64_t span = kFanOut; grouping.longest / (span / kFanOut) >= kMostEntries;
-       span *= kFanOut) {
+  for (int64_t span = 1 << bits; grouping.longest / span >= kLeastNodes; span <<= bits) {
     spans.push_back(span);
     nodes += groups.members / span;
   }
@@ -128,7 +149,7 @@ void Terms::reduce_as_given(const Backend& backend, const Grouping& grouping, Re
                   groups, start,
                   0,      nullptr,
                   false,  start,
-                  true};
+                  true,   bits};
   for (const int64_t span : spans) {
     job.segments.node_span = span;
     job.segments.rows = groups.members / span;
@@ -145,7 +166,8 @@ void Terms::reduce_as_given(const Backend& backend, const Grouping& grouping, Re
          base.defined() ? base.const_data_ptr() : nullptr,
          base.defined() && includes_base,
          output.data_ptr(),
-         output.scalar_type() != dtype_};
+         output.scalar_type() != dtype_,
+         bits};
   backend.run(&job);
 }
 

@@ -18,7 +18,8 @@ class Gpu {
     uint64_t heavy_gather_bytes, heavy_bytes_per_index;
     int64_t early_list_width;
     int64_t unsorted_elements, unsorted_widened_elements, crowded_row, long_sort;
-    int64_t uncached_members;
+    int64_t uncached_members, search_bytes;
+    int64_t narrow_row_bytes, narrow_row_bytes_of_long_groups;
     int64_t undropped_rank;
   };
 
