@@ -37,7 +37,10 @@ __global__ __launch_bounds__(
 
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
-      float sums[kRun / 2][4] = {};
+      // Adding to -0 changes no number, so the compiler drops each first addition.
+      float sums[kRun / 2][4];
+#pragma unroll
+      for (int i = 0; i < kRun * 2; ++i) sums[i / 4][i % 4] = Op::kWideW ? -0.0f : 0.0f;
 #pragma unroll
       for (int k = 0; k < kRows; k += 2) {
         if (!op.has_rank(k * 4)) break;
