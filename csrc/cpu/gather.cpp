@@ -1,5 +1,3 @@
-#include <numeric>
-
 #include "prefetch.h"
 #include "tile.h"
 
@@ -17,6 +15,16 @@ void copy_row(const T* row, int64_t n, T* output) {
   auto* to = reinterpret_cast<char*>(output);
   for (int64_t k = 0; k < bytes - 16; k += 16) memcpy(to + k, from + k, 16);
   memcpy(to + bytes - 16, from + bytes - 16, 16);
+}
+
+template <class T>
+void write_background(const job::Gather& job, T* out, int64_t n) {
+  const View& view = job.background.view;
+  if (!view.data) {
+    std::fill_n(out, n, element_of<T>(job.background.constant));
+  } else if (view.data != job.output) {
+    copy_from(view, out - static_cast<T*>(job.output), n, out);
+  }
 }
 
 template <class T, class Index>
@@ -72,7 +80,7 @@ class Gatherer {
       int64_t row = index[j];
       if (__builtin_expect(static_cast<uint64_t>(row) >= direct_length, false))
         row = job_.indices.row(j);
-      row == kNoRow ? background(out) : copy_row(in + row * inner, inner, out);
+      row == kNoRow ? write_background(job_, out, inner) : copy_row(in + row * inner, inner, out);
     }
   }
 
@@ -80,17 +88,8 @@ class Gatherer {
     for (int64_t j = begin; j < end; ++j) {
       const int64_t row = job_.indices.resolve(index_[j]);
       row == kNoRow
-          ? background(output(o, j))
+          ? write_background(job_, output(o, j), job_.inner)
           : copy_from(job_.input, (o * axis_ + row) * job_.inner, job_.inner, output(o, j));
-    }
-  }
-
-  void background(T* out) const {
-    const View& view = job_.background.view;
-    if (!view.data) {
-      std::fill_n(out, job_.inner, element_of<T>(job_.background.constant));
-    } else if (view.data != job_.output) {
-      copy_from(view, out - static_cast<T*>(job_.output), job_.inner, out);
     }
   }
 
@@ -100,35 +99,45 @@ class Gatherer {
 };
 
 // Resolves the indices once for all outer rows, since for a short row that costs more than the
-// copy. Does nothing, and returns false, if an index names no row.
+// copy. If some name no row, a tile of the output gets its background, and then the other columns.
 template <class T, class Index>
-bool gather_by_offsets(const job::Gather& job) {
+void gather_by_offsets(const job::Gather& job) {
   const int64_t n = job.indices.count * job.inner, step = job.indices.rows * job.inner;
   int64_t offsets[tuning::kSharedOffsets];
   for (int64_t j = 0; j < job.indices.count; ++j) {
     const int64_t row = job.indices.resolve(static_cast<const Index*>(job.indices.data)[j]);
-    if (row == kNoRow) return false;
-    std::iota(offsets + j * job.inner, offsets + (j + 1) * job.inner, row * job.inner);
+    for (int64_t c = 0; c < job.inner; ++c)
+      offsets[j * job.inner + c] = row == kNoRow ? kNoRow : row * job.inner + c;
   }
-  parallel_for(job.outer, grain_for(n * greater<int>(8, sizeof(T))),
-               [&](int64_t begin, int64_t end) {
-                 const T* in = static_cast<const T*>(job.input.data) + begin * step;
-                 T* out = static_cast<T*>(job.output) + begin * n;
-                 // `length` and `stride` are local, so that no store can alias them.
-                 for (int64_t o = begin, length = n, stride = step; o < end;
-                      ++o, in += stride, out += length) {
-                   for (int64_t k = 0; k < length; ++k) out[k] = in[offsets[k]];
-                 }
-               });
-  return true;
+  const bool has_gaps = std::count(offsets, offsets + n, kNoRow) > 0;
+  const auto copy_rows = [&](int64_t o, int64_t rows) {
+    const T* in = static_cast<const T*>(job.input.data) + o * step;
+    T* out = static_cast<T*>(job.output) + o * n;
+    const int64_t length = n, stride = step;  // Local, so that no store can alias them.
+    if (!has_gaps) {
+      for (; rows > 0; --rows, in += stride, out += length) {
+        for (int64_t k = 0; k < length; ++k) out[k] = in[offsets[k]];
+      }
+      return;
+    }
+    write_background(job, out, rows * length);
+    for (int64_t k = 0; k < length; ++k) {
+      const int64_t offset = offsets[k];
+      if (offset == kNoRow) continue;
+      for (int64_t r = 0; r < rows; ++r) out[r * length + k] = in[r * stride + offset];
+    }
+  };
+  const int64_t tile_rows = kTile / n;
+  parallel_for(job.outer, grain_for(n * greater<int>(8, sizeof(T))), [&](int64_t o, int64_t end) {
+    for (; o < end; o += tile_rows) copy_rows(o, lesser(tile_rows, end - o));
+  });
 }
 
 template <class T, class Index>
 void gather(const job::Gather& job) {
   const bool is_short = job.outer > 1 && job.indices.count * job.inner <= tuning::kSharedOffsets;
-  if (is_short && job.input.layout.is_flat() && !job.indices.aligned &&
-      gather_by_offsets<T, Index>(job))
-    return;
+  if (is_short && job.input.layout.is_flat() && !job.indices.aligned)
+    return gather_by_offsets<T, Index>(job);
   const Gatherer<T, Index> gather_range(job);
   const int64_t count = job.indices.count;
   const int64_t grain = grain_for(greater<int64_t>(16, job.inner * sizeof(T)));

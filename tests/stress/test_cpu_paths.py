@@ -98,6 +98,21 @@ def test_outer_rows_that_share_a_short_index(count, inner):
         tm.take(x, index, 1)
 
 
+@pytest.mark.parametrize("length, inner", [(2, 1), (17, 1), (64, 1), (5, 3)])
+@pytest.mark.parametrize("trues", [0, 1, 2])
+def test_a_short_mask_leaves_gaps_in_every_outer_row(length, inner, trues):
+    x = random((9001, inner, length), torch.float32).transpose(1, 2).requires_grad_()
+    mask = torch.randperm(length) < trues
+    values = random((9001, trues, inner), torch.float32)
+    (ours,) = torch.autograd.grad(tm.compress(x, mask, 1), x, values)
+    assert_same(ours, torch.autograd.grad(x[:, mask], x, values)[0])
+
+    expected = x.detach().clone()
+    expected[:, mask] = values
+    assert_same(tm.masked_put(x.detach(), mask, values, 1), expected)
+    assert_same(tm.masked_put_(x.detach().contiguous(), mask, values, 1), expected)
+
+
 def test_rows_of_every_short_length():
     for length in range(2, 140):
         table, index = random((50, length), torch.uint8), torch.randint(-50, 50, (200,))
