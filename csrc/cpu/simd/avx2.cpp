@@ -244,14 +244,16 @@ TM_AVX2 void widen_bfloat16(const uint16_t* in, int n, float* out) {
   generic::widen_bfloat16(in + i, n - i, out + i);
 }
 
+// Leaves the nearest bfloat16 in the top half of each lane, with ties to even.
+TM_AVX2 __m256i with_rounded_top(__m256 x) {
+  const __m256i bits = _mm256_castps_si256(x);
+  const __m256i odd = _mm256_srli_epi32(bits, 16) & _mm256_set1_epi32(1);
+  return _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff)));
+}
+
 // From the first NaN on, which rounding could turn into a number, the generic loop takes over.
 TM_AVX2 void narrow_bfloat16(const float* in, int n, uint16_t* out) {
-  const auto rounded = [](__m256 x) TM_AVX2 {
-    const __m256i bits = _mm256_castps_si256(x);
-    const __m256i odd = _mm256_srli_epi32(bits, 16) & _mm256_set1_epi32(1);
-    const __m256i bias = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff));
-    return _mm256_srli_epi32(_mm256_add_epi32(bits, bias), 16);
-  };
+  const auto rounded = [](__m256 x) TM_AVX2 { return _mm256_srli_epi32(with_rounded_top(x), 16); };
   int i = 0;
   for (; i + 16 <= n; i += 16) {
     const __m256 front = _mm256_loadu_ps(in + i), back = _mm256_loadu_ps(in + i + 8);
@@ -261,6 +263,59 @@ TM_AVX2 void narrow_bfloat16(const float* in, int n, uint16_t* out) {
   }
   generic::narrow_bfloat16(in + i, n - i, out + i);
 }
+
+// Sixteen numbers of a 16-bit type as two vectors of floats, and which of them each lane holds.
+struct HalfLanes {
+  static constexpr int element(int vector, int lane) { return 8 * vector + lane; }
+
+  TM_AVX2 static __m256 widen(const uint16_t* in, int vector) {
+    return _mm256_cvtph_ps(load128(in + 8 * vector));
+  }
+  TM_AVX2 static __m256i narrow(__m256 first, __m256 second) {
+    return _mm256_setr_m128i(_mm256_cvtps_ph(first, _MM_FROUND_TO_NEAREST_INT),
+                             _mm256_cvtps_ph(second, _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+
+// Even and odd elements, which takes no shuffle.
+struct BFloat16Lanes {
+  static constexpr int element(int vector, int lane) { return 2 * lane + vector; }
+
+  TM_AVX2 static __m256 widen(const uint16_t* in, int vector) {
+    const __m256i pairs = load256(in);
+    return (__m256)(vector ? pairs & _mm256_set1_epi32(0xffff0000) : _mm256_slli_epi32(pairs, 16));
+  }
+  // A NaN here comes from a bfloat16 or from arithmetic. Its low half is zero, so it cannot carry.
+  TM_AVX2 static __m256i narrow(__m256 even, __m256 odd) {
+    return _mm256_blend_epi16(_mm256_srli_epi32(with_rounded_top(even), 16), with_rounded_top(odd),
+                              0xaa);
+  }
+};
+
+template <class Lanes, auto kWiden, auto kNarrow>
+TM_AVX2 void drop_16_bit(const uint16_t* in, const uint64_t* keep, int n, Affine<float> affine,
+                         uint16_t* out) {
+  const auto dropped = [&](int i, int vector) TM_AVX2 {
+    const auto bit = [&](int lane) { return 1 << Lanes::element(vector, lane); };
+    const __m256i own =
+        _mm256_setr_epi32(bit(0), bit(1), bit(2), bit(3), bit(4), bit(5), bit(6), bit(7));
+    const auto kept = (__m256)_mm256_cmpeq_epi32(_mm256_set1_epi32(bits_from(keep, i)) & own, own);
+    return Lanes::widen(in + i, vector) * _mm256_and_ps(kept, _mm256_set1_ps(affine.scale)) +
+           _mm256_blendv_ps(_mm256_set1_ps(affine.shift_dropped), _mm256_set1_ps(affine.shift_kept),
+                            kept);
+  };
+  int i = 0;
+  for (; i + 64 <= n; i += 64) {
+    stream_ahead<64>(in + i);
+    stream_ahead<64>(out + i);
+    for (int k = 0; k < 64; k += 16)
+      store256(out + i + k, Lanes::narrow(dropped(i + k, 0), dropped(i + k, 1)));
+  }
+  generic::drop_16_bit<kWiden, kNarrow>(in + i, keep + i / 64, n - i, affine, out + i);
+}
+
+template <class Lanes, auto kWiden, auto kNarrow>
+constexpr Conversions kConversions{kWiden, kNarrow, drop_16_bit<Lanes, kWiden, kNarrow>};
 
 // A 16-bit type whose whole vectors are loaded by one of the conversions above.
 template <class Type, auto kWiden>
@@ -289,8 +344,8 @@ Simd avx2_simd() {
   use_shuffles<uint32_t>(table);
   use_shuffles<uint64_t>(table);
   std::get<Moves<uint8_t>>(table.moves).pack = pack_bytes;
-  table.half = generic::conversions_for<Compiled, widen_half, narrow_half>();
-  table.bfloat16 = generic::conversions_for<Compiled, widen_bfloat16, narrow_bfloat16>();
+  table.half = kConversions<HalfLanes, widen_half, narrow_half>;
+  table.bfloat16 = kConversions<BFloat16Lanes, widen_bfloat16, narrow_bfloat16>;
   table.fold[int(Number::kHalf)] =
       Compiled<generic::fold<Widened<generic::Half, widen_half>>>::call;
   table.fold[int(Number::kBFloat16)] =
