@@ -49,7 +49,11 @@ class TermMaker {
       narrow(terms_.type, weighted, n_, rounded, 0);
       term = widen(terms_.type, rounded, 0, n_, weighted);
     }
-    for (int c = 0; c < n_; ++c) term_[c] = attains(term[c], result[c]) ? values[c] : 0;
+#pragma omp simd
+    for (int c = 0; c < n_; ++c) {
+      const F value = values[c];  // A load on one side of the choice would keep it a branch.
+      term_[c] = attains(term[c], result[c]) ? value : 0;
+    }
     return term_;
   }
 
@@ -90,12 +94,13 @@ class Reducer {
   // Columns [first_, first_ + n_).
   void reduce_tile(Segment segment) {
     const int64_t start = (o_ * job_.segments.rows + segment.row) * terms_.inner + first_;
-    const int64_t length = segment.length(), group = job_.segments.keys[segment.begin];
-    std::fill_n(state_, n_, identity_of<F>(job_.reduction));
+    const int64_t begin = segment.begin, length = segment.length();
+    state_ = must_narrow_ ? buffer_ : static_cast<F*>(job_.output) + start;
     const LooseEnds members = segment.climb(job_.levels > 0, job_.segments.node_span);
     const void* base =
         job_.includes_base ? static_cast<const char*>(job_.base) + start * size_ : nullptr;
-    terms_.gate.by_group.data ? take_gated(members, group) : take_members(members, base);
+    terms_.gate.by_group.data ? take_gated(members, job_.segments.keys[begin])
+                              : take_members(members, base);
 
     const F* level = static_cast<const F*>(job_.tree);
     int64_t nodes = job_.segments.members;
@@ -104,22 +109,22 @@ class Reducer {
       const LooseEnds ends = segment.climb(height < job_.levels, job_.segments.node_span);
       for (int i = 0; i < ends.count; ++i)
         rows_[i] = level + (o_ * nodes + ends[i]) * terms_.inner + first_;
-      fold(kAccumulator, nullptr, ends.count);
+      fold(kAccumulator, nullptr, ends.count, /*is_first=*/false);
       level += terms_.outer * nodes * terms_.inner;
     }
 
     if (job_.reduction == Reduction::kMean) {
       for (int c = 0; c < n_; ++c) state_[c] = mean_of(state_[c], length + job_.includes_base);
     }
-    narrow(job_.writes_accumulators ? kAccumulator : terms_.type, state_, n_, job_.output, start);
+    if (must_narrow_) narrow(terms_.type, state_, n_, job_.output, start);
   }
 
   static constexpr Number kAccumulator = std::is_integral_v<F> ? Number::kInt64
                                          : sizeof(F) == 4      ? Number::kFloat
                                                                : Number::kDouble;
 
-  void fold(Number type, const F* weights, int count) {
-    folds_[static_cast<int>(type)](job_.reduction, rows_, weights, count, n_, state_);
+  void fold(Number type, const F* weights, int count, bool is_first) {
+    folds_[static_cast<int>(type)](job_.reduction, rows_, weights, count, n_, is_first, state_);
   }
 
   // Points rows_ at the members' values, and prefetches those of the members that follow.
@@ -130,8 +135,8 @@ class Reducer {
     const int64_t origin = (terms_.values.start(o_, 0) + first_) * size_,
                   stride = terms_.values.row_stride * size_, last = job_.segments.members - 1;
     const int ahead_bytes = lesser<int>(n_ * size_, tuning::kRowStartBytes);
-    for (int i = 0; i < ends.count; ++i) {
-      const int64_t k = ends[i], source = sources[order[k]];
+    const auto find = [&](int i, int64_t k) {
+      const int64_t source = sources[order[k]];
       rows_[i] = kHasSources && source == kNoRow ? static_cast<const void*>(kZeros)
                                                  : values + origin + source * stride;
       if constexpr (kHasOrder || kHasSources) {
@@ -142,7 +147,9 @@ class Reducer {
       }
       if constexpr (kHasOrder && kHasSources)
         prefetch(sources + order[lesser(k + 2 * tuning::kRowsAhead, last)], 0);
-    }
+    };
+    for (int i = 0; i < ends.head; ++i) find(i, ends.head_begin + i);
+    for (int i = ends.head; i < ends.count; ++i) find(i, ends.tail_begin + (i - ends.head));
   }
 
   // Folds the members into the state, and the row of the base too, if there is one.
@@ -155,14 +162,16 @@ class Reducer {
     for (int i = 0; i < count && terms_.weights.data; ++i)
       weights_[i] = rows_[i] == kZeros ? 1 : terms_.weights.of<F>(order[ends[i]]);
     rows_[ends.count] = base, weights_[ends.count] = 1;
-    fold(terms_.type, terms_.weights.data ? weights_ : nullptr, ends.count + (base != nullptr));
+    fold(terms_.type, terms_.weights.data ? weights_ : nullptr, ends.count + (base != nullptr),
+         /*is_first=*/true);
   }
 
   __attribute__((noinline)) void take_gated(const LooseEnds& ends, int64_t group) {
     TermMaker<F> maker(terms_, o_, first_, n_);
+    fold(kAccumulator, nullptr, 0, /*is_first=*/true);
     for (int i = 0; i < ends.count; ++i) {
       rows_[0] = maker.term(job_.segments.order[ends[i]], group);
-      fold(kAccumulator, nullptr, 1);
+      fold(kAccumulator, nullptr, 1, /*is_first=*/false);
     }
   }
 
@@ -171,12 +180,14 @@ class Reducer {
   const job::Terms& terms_;
   const int64_t o_;
   const int size_;
+  const bool must_narrow_ = !job_.writes_accumulators && size_ != sizeof(F);
   int64_t first_;
   int n_;
   const std::array<Fold, 6>& folds_ = simd().fold;
   const void* rows_[kMostEntries];
   F weights_[kMostEntries];
-  alignas(64) F state_[kTile];
+  F* state_;  // In the output itself, unless that has a narrower type.
+  alignas(64) F buffer_[kTile];
 };
 
 // Gives rows [begin, end) of the output, counted over all outer rows, those of the base, or zeros.

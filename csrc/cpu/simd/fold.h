@@ -70,13 +70,14 @@ struct Half : Plain<uint16_t, float> {
 // Takes the columns from `c` in blocks of kVectors vectors of N, and returns where it stopped.
 template <class Type, Reduction kReduction, int N, int kVectors, class F = typename Type::F>
 inline int fold_blocks(const void* const* rows, const F* weights, int count, int c, int n,
-                       F* state) {
+                       bool is_first, F* state) {
   using Lanes = Vector<F, N>;
   using Wrapped = Vector<Wrapping<F>, N>;
   for (; c + N * kVectors <= n; c += N * kVectors) {
     Lanes block[kVectors];
 #pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) block[v] = load_as<F, N>(state + c + v * N);
+    for (int v = 0; v < kVectors; ++v)
+      block[v] = is_first ? Lanes{} + identity_of<F>(kReduction) : load_as<F, N>(state + c + v * N);
     for (int i = 0; i < count; ++i) {
       const auto* row = static_cast<const typename Type::T*>(rows[i]) + c;
       const Wrapping<F> weight = weights ? weights[i] : 1;
@@ -103,14 +104,15 @@ inline int fold_blocks(const void* const* rows, const F* weights, int count, int
 }
 
 template <class Type, Reduction kReduction, class F = typename Type::F>
-inline void fold_by(const void* const* rows, const F* weights, int count, int n, F* state) {
+inline void fold_by(const void* const* rows, const F* weights, int count, int n, bool is_first,
+                    F* state) {
   constexpr int N = 32 / sizeof(F);
-  int c = fold_blocks<Type, kReduction, N, 8>(rows, weights, count, 0, n, state);
-  c = fold_blocks<Type, kReduction, N, 2>(rows, weights, count, c, n, state);
-  c = fold_blocks<Type, kReduction, N, 1>(rows, weights, count, c, n, state);
-  c = fold_blocks<Type, kReduction, N / 2, 1>(rows, weights, count, c, n, state);
+  int c = fold_blocks<Type, kReduction, N, 8>(rows, weights, count, 0, n, is_first, state);
+  c = fold_blocks<Type, kReduction, N, 2>(rows, weights, count, c, n, is_first, state);
+  c = fold_blocks<Type, kReduction, N, 1>(rows, weights, count, c, n, is_first, state);
+  c = fold_blocks<Type, kReduction, N / 2, 1>(rows, weights, count, c, n, is_first, state);
   for (; c < n; ++c) {
-    F result = state[c];
+    F result = is_first ? identity_of<F>(kReduction) : state[c];
     for (int i = 0; i < count; ++i) {
       const F number = Type::widen(static_cast<const typename Type::T*>(rows[i])[c]);
       const F term = weights ? times(number, weights[i]) : number;
@@ -123,12 +125,14 @@ inline void fold_by(const void* const* rows, const F* weights, int count, int n,
 
 template <class Type>
 inline void fold(Reduction reduction, const void* const* rows, const void* weights, int count,
-                 int n, void* state) {
+                 int n, bool is_first, void* state) {
   const auto* factors = static_cast<const typename Type::F*>(weights);
   auto* own = static_cast<typename Type::F*>(state);
-  if (is_sum(reduction)) return fold_by<Type, Reduction::kSum>(rows, factors, count, n, own);
-  reduction == Reduction::kMax ? fold_by<Type, Reduction::kMax>(rows, factors, count, n, own)
-                               : fold_by<Type, Reduction::kMin>(rows, factors, count, n, own);
+  if (is_sum(reduction))
+    return fold_by<Type, Reduction::kSum>(rows, factors, count, n, is_first, own);
+  reduction == Reduction::kMax
+      ? fold_by<Type, Reduction::kMax>(rows, factors, count, n, is_first, own)
+      : fold_by<Type, Reduction::kMin>(rows, factors, count, n, is_first, own);
 }
 
 }  // namespace torchmask::cpu::generic

@@ -47,9 +47,9 @@ struct Conversions {
 };
 
 // Folds `count` rows of n elements, each times its weight if there are any, into `state`. The
-// weights and the state are accumulators.
+// weights and the state are accumulators. The first fold sets the state, which may be a row.
 using Fold = void (*)(Reduction reduction, const void* const* rows, const void* weights, int count,
-                      int n, void* state);
+                      int n, bool is_first, void* state);
 
 struct Simd {
   const char* name;
