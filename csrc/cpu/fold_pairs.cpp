@@ -32,7 +32,13 @@ struct Folder {
 
   void one(const T& member, F& element) const {
     const F term = Type::widen(member);
-    element = kSums ? element + term : extreme(is_max, element, term);
+    if constexpr (kSums) {
+      element += term;
+    } else if (__builtin_expect(term != term, false)) {
+      element = term;
+    } else {  // In this form it is one instruction. A branch on the data would be mispredicted.
+      element = is_max ? (term > element ? term : element) : (term < element ? term : element);
+    }
   }
   void row(const T* members, F* elements, int64_t n) const {
     constexpr int N = 16 / sizeof(F);
@@ -105,8 +111,8 @@ void fold_all(const job::FoldPairs& job) {
     for (int d = 0; d < pairs.ndim; ++d)
       columns *= pairs.strides[d].table ? pairs.sizes[d].value() : 1;
     const int64_t numel = columns * pairs.indices.axis.value();
-    const int64_t parts =
-        lesser(tuning::kAdditionParts, pairs.numel / greater(4 * numel, grain_for(2 * sizeof(F))));
+    int64_t parts = tuning::kAdditionParts;  // A power of two, which most pools share evenly.
+    while (parts > pairs.numel / greater(4 * numel, grain_for(2 * sizeof(F)))) parts /= 2;
     const bool is_dense = pairs.last_offsets().table + 1 == numel;
     if (parts > 1 && columns < tuning::kAdditionParts && is_dense)
       return sum_in_parts<Type>(pairs, parts, numel);
