@@ -85,7 +85,10 @@ class Reducer : ReduceInto {
   bool skips_sort() const {
     if (sort.defined() || (needs_pass_over_output() && touches_few_rows())) return false;
     const bool narrow = are_narrow(output, axis_.inner);
-    if (!backend_.gpu()) return narrow || terms() < cpu::tuning::kUnsortedElements;
+    if (!backend_.gpu()) {
+      const int64_t elements = terms() + (needs_pass_over_output() ? output.numel() : 0);
+      return narrow || elements < cpu::tuning::kUnsortedElements;
+    }
     if (!may_use_atomics()) return false;
     const Gpu::Tuning tuning = backend_.gpu()->tuning();
     if (!needs_pass_over_output() &&
