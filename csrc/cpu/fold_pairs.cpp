@@ -36,7 +36,9 @@ struct Folder {
       element += term;
     } else if (__builtin_expect(term != term, false)) {
       element = term;
-    } else {  // In this form it is one instruction. A branch on the data would be mispredicted.
+    } else {
+      // With NaN tested apart, this is a max or min instruction. `extreme` would branch on the
+      // data.
       element = is_max ? (term > element ? term : element) : (term < element ? term : element);
     }
   }
@@ -111,7 +113,8 @@ void fold_all(const job::FoldPairs& job) {
     for (int d = 0; d < pairs.ndim; ++d)
       columns *= pairs.strides[d].table ? pairs.sizes[d].value() : 1;
     const int64_t numel = columns * pairs.indices.axis.value();
-    int64_t parts = tuning::kAdditionParts;  // A power of two, which most pools share evenly.
+    // The number of parts stays a power of two, so that most thread counts divide it.
+    int64_t parts = tuning::kAdditionParts;
     while (parts > pairs.numel / greater(4 * numel, grain_for(2 * sizeof(F)))) parts /= 2;
     const bool is_dense = pairs.last_offsets().table + 1 == numel;
     if (parts > 1 && columns < tuning::kAdditionParts && is_dense)

@@ -99,7 +99,8 @@ class Gatherer {
 };
 
 // Resolves the indices once for all outer rows, since for a short row that costs more than the
-// copy. If some name no row, a tile of the output gets its background, and then the other columns.
+// copy. An index that names no row leaves a gap. If there are gaps, each tile of the output is
+// filled with the background first, and the columns that have a source are copied over it.
 template <class T, class Index>
 void gather_by_offsets(const job::Gather& job) {
   const int64_t n = job.indices.count * job.inner, step = job.indices.rows * job.inner;

@@ -51,7 +51,7 @@ class TermMaker {
     }
 #pragma omp simd
     for (int c = 0; c < n_; ++c) {
-      const F value = values[c];  // A load on one side of the choice would keep it a branch.
+      const F value = values[c];  // A conditional load would stop the loop from vectorising.
       term_[c] = attains(term[c], result[c]) ? value : 0;
     }
     return term_;

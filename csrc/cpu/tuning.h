@@ -39,7 +39,7 @@ constexpr int64_t kInlineCopyBytes = 128;
 constexpr int kAvx2PhiloxVectors = 2, kAvx512PhiloxVectors = 4;
 
 // Reductions of fewer elements than this take their terms as they come, however wide their rows.
-// An output that would need a pass of its own counts too.
+// The output's elements count too, if they would then have to be widened or divided for a mean.
 constexpr int64_t kUnsortedElements = 1 << 18;
 
 // Threads share such a reduction by a dim of its table: the outermost that gives this many pieces,

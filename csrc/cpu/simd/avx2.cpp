@@ -277,7 +277,7 @@ struct HalfLanes {
   }
 };
 
-// Even and odd elements, which takes no shuffle.
+// One vector holds the even elements and the other the odd ones, so widening needs no shuffle.
 struct BFloat16Lanes {
   static constexpr int element(int vector, int lane) { return 2 * lane + vector; }
 
@@ -285,7 +285,8 @@ struct BFloat16Lanes {
     const __m256i pairs = load256(in);
     return (__m256)(vector ? pairs & _mm256_set1_epi32(0xffff0000) : _mm256_slli_epi32(pairs, 16));
   }
-  // A NaN here comes from a bfloat16 or from arithmetic. Its low half is zero, so it cannot carry.
+  // A NaN here comes from a bfloat16 or from arithmetic. Its low half is zero, so rounding leaves
+  // it a NaN.
   TM_AVX2 static __m256i narrow(__m256 even, __m256 odd) {
     return _mm256_blend_epi16(_mm256_srli_epi32(with_rounded_top(even), 16), with_rounded_top(odd),
                               0xaa);

@@ -47,7 +47,8 @@ struct Conversions {
 };
 
 // Folds `count` rows of n elements, each times its weight if there are any, into `state`. The
-// weights and the state are accumulators. The first fold sets the state, which may be a row.
+// weights and the state are accumulators. With `is_first`, it starts from the reduction's identity
+// and ignores what `state` held. Then `state` may also be one of the rows.
 using Fold = void (*)(Reduction reduction, const void* const* rows, const void* weights, int count,
                       int n, bool is_first, void* state);
 
