@@ -5,8 +5,10 @@ import inspect
 import json
 from pathlib import Path
 
+import bitsandbytes
 import peft
 import torch
+import transformers
 
 import torchmask as tm
 
@@ -14,9 +16,10 @@ import torchmask as tm
 def public_callables():
     found = {name: getattr(tm, name) for name in tm.__all__ if name != "nn"}
     found |= {f"nn.{name}": getattr(tm.nn, name) for name in tm.nn.__all__}
-    for name, member in vars(tm.PackedMask).items():
-        if inspect.isfunction(member) and not name.startswith("_"):
-            found[f"PackedMask.{name}"] = member
+    for owner in (tm.PackedMask, tm.Groups):
+        for name, member in inspect.getmembers(owner, inspect.isroutine):
+            if not name.startswith("_"):
+                found[f"{owner.__name__}.{name}"] = member
     return found
 
 
@@ -47,10 +50,36 @@ def models():
     patched = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.3), nn.Dropout1d(0.2))
     tm.patch(patched)
     yield "patched", patched
+    yield "patched_lora", with_patched_lora(nn.Linear(8, 6))
+    four_bit = bitsandbytes.nn.Linear4bit(8, 16, compute_dtype=torch.float32, quant_type="nf4")
+    yield "patched_4bit_lora", with_patched_lora(four_bit, "is_loaded_in_4bit")
+    eight_bit = bitsandbytes.nn.Linear8bitLt(8, 16, has_fp16_weights=False)
+    yield "patched_8bit_lora", with_patched_lora(eight_bit, "is_loaded_in_8bit")
+
+
+def with_patched_lora(layer, quantisation=None):
+    model = torch.nn.Sequential(layer).to("cpu")  # The move quantises.
+    if quantisation:
+        setattr(model, quantisation, True)
     config = peft.LoraConfig(r=2, lora_dropout=0.25, target_modules=["0"], init_lora_weights=False)
-    lora = peft.get_peft_model(nn.Sequential(nn.Linear(8, 6)), config).base_model.model
-    tm.patch(lora)
-    yield "patched_lora", lora
+    model = peft.get_peft_model(model, config).base_model.model
+    tm.patch(model)
+    return model
+
+
+def language_model():
+    config = transformers.LlamaConfig(
+        vocab_size=16,
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    model = transformers.LlamaForCausalLM(config)
+    tm.patch(model, skip_ignored_labels=True)
+    ids = torch.randint(16, (2, 6))
+    batch = {"input_ids": ids, "labels": ids.masked_fill(ids % 2 == 0, -100)}
+    return {"model": model, "batch": batch, "loss": model(**batch).loss.detach()}
 
 
 def main():
@@ -64,6 +93,11 @@ def main():
         torch.save(stored, out / f"{name}.pt")
     mask = torch.rand(3, 700) < 0.3
     torch.save({"packed": tm.PackedMask(mask), "mask": mask}, out / "packed_mask.pt")
+    ids = torch.randint(-1, 5, (40,))
+    groups = [tm.Groups(ids, 7), tm.Groups.from_offsets(torch.tensor([0, 3, 3, 8]), 9)]
+    described = [{"groups": each, "ids": each.ids, "size": each.size} for each in groups]
+    torch.save(described, out / "groups.pt")
+    torch.save(language_model(), out / "language_model.pt")
     lines = (
         f" {json.dumps(name)}: {json.dumps(parameters_of(function))}"
         for name, function in public_callables().items()

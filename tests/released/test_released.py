@@ -1,6 +1,7 @@
-"""What commit 5ae156f stored still opens, and calls that it accepted still bind.
+"""What each release stored still opens, and calls that it accepted still bind.
 
-record.py wrote the files in v1/ under that commit. They must never be written again.
+record.py wrote v1/ under commit 5ae156f, and v2/ under bc1f0b8, which is 0.2.0. Those files must
+never be written again.
 """
 
 import json
@@ -15,13 +16,23 @@ from torch.testing import assert_close
 
 import torchmask as tm
 
-V1 = Path(__file__).parent / "v1"
-SIGNATURES = json.loads((V1 / "signatures.json").read_text())
+HERE = Path(__file__).parent
+VERSIONS = ["v1", "v2"]
+SIGNATURES = {v: json.loads((HERE / v / "signatures.json").read_text()) for v in VERSIONS}
+MODELS = [
+    *(f"{v}/{name}" for v in VERSIONS for name in ("modules", "patched", "patched_lora")),
+    "v2/patched_4bit_lora",
+    "v2/patched_8bit_lora",
+]
 
 
-@pytest.mark.parametrize("name", ["modules", "patched", "patched_lora"])
+def load(name, device="cpu"):
+    return torch.load(HERE / f"{name}.pt", map_location=device, weights_only=False)
+
+
+@pytest.mark.parametrize("name", MODELS)
 def test_a_stored_model_gives_what_it_gave(name):
-    stored = torch.load(V1 / f"{name}.pt", weights_only=False)
+    stored = load(name)
     model = stored["model"]
     assert any(type(module).__module__ == "torchmask.nn" for module in model.modules())
     assert_close(behaviour_of(model, stored["input"]), stored["behaviour"])
@@ -29,16 +40,33 @@ def test_a_stored_model_gives_what_it_gave(name):
     assert model.eval()(stored["input"]).shape == stored["behaviour"][0].shape
 
 
-def test_a_stored_packed_mask(device):
-    stored = torch.load(V1 / "packed_mask.pt", map_location=device, weights_only=False)
+def test_a_stored_language_model_still_skips_ignored_labels():
+    stored = load("v2/language_model")
+    output = stored["model"](**stored["batch"])
+    assert output.logits is None
+    assert_close(output.loss, stored["loss"])
+    assert tm.unpatch(stored["model"]) == [""]
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_stored_packed_mask(device, version):
+    stored = load(f"{version}/packed_mask", device)
     assert type(stored["packed"]) is tm.PackedMask
     assert_same(stored["packed"].unpack(), stored["mask"])
     assert stored["packed"].count == stored["mask"].sum()
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_a_released_call_still_binds(name):
-    released, current = SIGNATURES[name], parameters_of(operator.attrgetter(name)(tm))
+def test_stored_groups(device):
+    for stored in load("v2/groups", device):
+        groups, ids = stored["groups"], stored["ids"]
+        assert_same(groups.ids, ids)
+        counts = ids[ids >= 0].bincount(minlength=stored["size"])
+        assert_same(tm.aggregate(torch.ones_like(ids), groups), counts)
+
+
+@pytest.mark.parametrize(("version", "name"), [(v, n) for v in VERSIONS for n in SIGNATURES[v]])
+def test_a_released_call_still_binds(version, name):
+    released, current = SIGNATURES[version][name], parameters_of(operator.attrgetter(name)(tm))
     positional = [parameter for parameter in released if parameter[1] != "KEYWORD_ONLY"]
     assert current[: len(positional)] == positional
     assert [parameter for parameter in released if parameter not in current] == []
