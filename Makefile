@@ -13,7 +13,7 @@ pytest = $(python) -m pytest $(PYTEST_FLAGS)
 # A machine with a GPU and no toolkit gets nvcc from PyPI.
 nvcc_extra = $(shell command -v nvidia-smi >/dev/null && ! command -v nvcc >/dev/null && echo ,cuda)
 
-.PHONY: test demo lint cuda-library cuda-12 test-torch-range sanitize-cpu sanitize-gpu
+.PHONY: test demo lint cuda-library cuda-12 test-compilers test-torch-range sanitize-cpu sanitize-gpu
 .SECONDARY:
 
 # Idle threads must sleep, or each test process spins on the cores of the others.
@@ -43,9 +43,25 @@ cuda-12: $(VENV)/has-test $(VENV)/nvcc-12.6/bin/nvcc
 	find csrc bench -name '*.cu' | micromamba run --prefix "$(abspath $(VENV))/nvcc-12.6" \
 	xargs -t -n 1 nvcc $$flags $$variant -c -o /dev/null || exit; done
 
+# Builds the CPU library with each of these from conda-forge, and tests its kernels. gcc 10 lacks the
+# C++20 of the latest releases of torch, so this uses the oldest.
+test-compilers:
+	$(MAKE) test-with-gcc-10 test-with-gcc-11.2 test-with-clang VENV=.venv-$(OLDEST_TORCH) TORCH=$(OLDEST_TORCH)
+
+test-with-%: $(VENV)/has-test $(VENV)/%/c++
+	export TORCH_EXTENSIONS_DIR="$(abspath $(VENV))/$*/cache" CXX="$(abspath $(VENV))/$*/c++" && \
+	$(python) -m torchmask build --only cpu && OMP_WAIT_POLICY=passive $(pytest) --numprocesses=auto \
+	-m "not cuda and not slow" tests/dropout tests/masks tests/index tests/stress/test_cpu_paths.py
+
+conda_forge = micromamba create --yes --prefix "$(abspath $(1))" --override-channels --channel conda-forge
 $(VENV)/nvcc-%/bin/nvcc: | $(VENV)/ready
-	micromamba create --yes --prefix "$(abspath $(VENV))/nvcc-$*" \
-	--override-channels --channel conda-forge cuda-nvcc=$*
+	$(call conda_forge,$(VENV)/nvcc-$*) cuda-nvcc=$*
+$(VENV)/gcc-%/c++: | $(VENV)/ready
+	$(call conda_forge,$(@D)) gxx_linux-64=$*
+	ln -s bin/x86_64-conda-linux-gnu-c++ "$@"
+$(VENV)/clang/c++: | $(VENV)/ready
+	$(call conda_forge,$(@D)) clangxx
+	ln -s bin/clang++ "$@"
 
 test-torch-range:
 	$(MAKE) test cuda-library VENV=.venv-$(OLDEST_TORCH) TORCH=$(OLDEST_TORCH)

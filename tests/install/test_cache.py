@@ -1,5 +1,6 @@
 """The build cache, driven by real compilers over a one-function library."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -16,11 +17,10 @@ from torchmask._build import cache, recipe
 pytestmark = pytest.mark.slow
 
 LOAD = """
-import ctypes, pathlib, sys
+import pathlib, sys
 from torchmask._build import cache, recipe
 recipe.SOURCES = pathlib.Path(sys.argv[1])
-with cache.provide(recipe.Recipe("cpu", ("*.cpp",), (), ())) as path:
-    print(ctypes.CDLL(str(path)).answer())
+print(cache.load(recipe.Recipe("cpu", ("*.cpp",), (), ())).answer())
 """
 
 
@@ -101,6 +101,48 @@ def test_recovers_from_a_killed_build(sources, tmp_path):
         process.kill()
     assert victim.wait() == -signal.SIGKILL
     assert run_python(LOAD, sources).stdout == "42\n"
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: bytes(64) + b[64:]]
+)
+def test_a_damaged_library_is_built_again(sources, damage):
+    assert run_python(LOAD, sources).stdout == "42\n"
+    (library,) = cache.folder().glob("*.so")
+    library.write_bytes(damage(library.read_bytes()))
+    process = run_python(LOAD, sources)
+    assert (process.stdout, "compiling" in process.stderr) == ("42\n", True)
+
+
+def test_a_user_with_no_home(sources):
+    homeless = "import pwd; pwd.getpwuid = {}.__getitem__\n"
+    process = run_python(homeless + LOAD, sources, HOME=None, XDG_CACHE_HOME=None)
+    assert process.stdout == "42\n", process.stderr
+
+
+def test_a_ninja_that_pip_did_not_install(sources, tmp_path):
+    import ninja
+
+    not_from_pip = "from importlib import metadata; metadata.distributions = lambda **_: []\n"
+    (tmp_path / "ninja").symlink_to(os.path.join(ninja.BIN_DIR, "ninja"))
+    process = run_python(not_from_pip + LOAD, sources, PATH=f"{tmp_path}:{os.defpath}")
+    assert process.stdout == "42\n", process.stderr
+
+
+def test_folders_that_are_mounted_noexec(sources, tmp_path):
+    script = 'mount -t tmpfs -o noexec none "$TMPDIR" && exec "$@"'
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    (tmp_path / "noexec").mkdir()
+    environment = os.environ | dict.fromkeys(
+        ["TMPDIR", "TORCH_EXTENSIONS_DIR"], str(tmp_path / "noexec")
+    )
+    run = functools.partial(
+        subprocess.run, cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    if run([*private, "true"]).returncode != 0:
+        pytest.skip("this user cannot mount a folder")
+    process = run([*private, sys.executable, "-c", LOAD, sources])
+    assert process.stdout == "42\n", process.stderr
 
 
 def test_eight_ranks_on_a_cold_cache(sources):

@@ -315,3 +315,13 @@ def test_info_build_and_clean():
     failed = command("build", CXX="missing")
     assert failed.returncode == 1
     assert len(failed.stderr.splitlines()) == 1
+
+
+def test_machine_code_runs_where_torch_says_that_it_does():
+    gpus = [75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121]
+    runs = {
+        code: [gpu for gpu in gpus if architectures.cover([f"sm_{code}"], {gpu})] for code in gpus
+    }
+    assert [runs[code] for code in (80, 86, 87, 89)] == [[80, 86, 89], [86, 89], [87], [89]]
+    if table := getattr(torch.cuda, "DEVICE_REQUIREMENT", None):
+        assert runs == {code: [gpu for gpu in gpus if gpu in table[code]] for code in gpus}

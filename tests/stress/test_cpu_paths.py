@@ -4,7 +4,15 @@ import itertools
 
 import pytest
 import torch
-from support import BOUNDARY_SIZES, ONE_OF_EACH_SIZE, REALS, assert_same, random, random_mask
+from support import (
+    BOUNDARY_SIZES,
+    ONE_OF_EACH_SIZE,
+    REALS,
+    assert_same,
+    random,
+    random_mask,
+    run_python,
+)
 
 import torchmask as tm
 
@@ -148,3 +156,22 @@ def test_thread_count_changes_nothing(dtype):
                 assert_same(result, serial)
     finally:
         torch.set_num_threads(threads)
+
+
+def test_the_kernels_run_on_torchs_threads_and_no_others():
+    """A compiler with an OpenMP of its own could start a second pool, which ignores the setting."""
+    code = """
+import os, torch, torchmask
+torch.set_num_threads(1)
+x = torch.ones(2**22)
+before = len(os.listdir("/proc/self/task"))
+torchmask.dropout(x)
+alone = len(os.listdir("/proc/self/task"))
+torch.set_num_threads(5)
+x.add_(1)
+pooled = len(os.listdir("/proc/self/task"))
+torchmask.dropout(x)
+print(alone - before, len(os.listdir("/proc/self/task")) - pooled)
+"""
+    process = run_python(code, OMP_NUM_THREADS=3)
+    assert process.stdout == "0 0\n", process.stderr

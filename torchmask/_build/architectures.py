@@ -9,6 +9,8 @@ import torch
 from torchmask._build.toolchain import BuildError, check_not_rocm
 
 OLDEST = 75
+# Jetson's GPUs share no machine code with the others of their generation.
+_INTEGRATED = {87, 101}
 
 
 def of_visible_gpus() -> set[int]:
@@ -88,6 +90,8 @@ def _number(target: str) -> int:
 
 def _runs_on(target: str, gpu: int) -> bool:
     number = _number(target)
-    if target.endswith("a"):
+    if target.startswith("compute") and not target.endswith("a"):
+        return number <= gpu
+    if target.endswith("a") or _INTEGRATED & {number, gpu}:
         return number == gpu
-    return number <= gpu and (target.startswith("compute") or number // 10 == gpu // 10)
+    return number <= gpu and number // 10 == gpu // 10

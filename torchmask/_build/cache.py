@@ -1,13 +1,14 @@
 """Built libraries, named by their key. A file appears whole or not at all, and never changes."""
 
+import ctypes
 import functools
 import os
 import re
-import shutil
 import sys
 import tempfile
 import uuid
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,8 +20,10 @@ _OWN_FILE = re.compile(r"(cpu|cuda)-[0-9a-f]{20}(-(sm|compute)_\w+)*\.(so|lock|\
 
 def folder() -> Path:
     # cpp_extension's default, spelt out because importing that module takes longer than a load.
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("TORCH_EXTENSIONS_DIR") or home / "torch_extensions") / "torchmask"
+    if chosen := os.environ.get("TORCH_EXTENSIONS_DIR"):
+        return Path(chosen, "torchmask")
+    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(caches, "torch_extensions", "torchmask")
 
 
 def files() -> list[Path]:
@@ -62,11 +65,22 @@ def cuda_targets_for(gpus: set[int]) -> tuple[str, ...]:
     return fresh
 
 
+def load(library: recipe.Recipe, targets: tuple[str, ...] = ()) -> ctypes.CDLL:
+    with provide(library, targets) as path:
+        if not os.statvfs(path).f_flag & os.ST_NOEXEC:
+            return ctypes.CDLL(str(path))
+        # Containers often forbid running files from their writable folders. The descriptor stays
+        # open, since the loader would take another library with its number for this one.
+        copy = Path(f"/proc/self/fd/{os.memfd_create(path.name)}")
+        copy.write_bytes(path.read_bytes())
+        return ctypes.CDLL(str(copy))
+
+
 @contextmanager
 def provide(library: recipe.Recipe, targets: tuple[str, ...] = ()) -> Iterator[Path]:
     """The library's file, built if need be. From a read-only cache it may be a temporary one."""
     path = path_of(library, targets)
-    if path.exists():
+    if _is_whole(path):
         yield path
         return
     toolchain.check_system()
@@ -84,7 +98,7 @@ def provide(library: recipe.Recipe, targets: tuple[str, ...] = ()) -> Iterator[P
             writable = True
         except OSError:
             writable = os.access(path.parent, os.W_OK)
-        if not path.exists():
+        if not _is_whole(path):
             kept = "cached in" if writable else "not kept, for want of write access to"
             print(
                 f"torchmask: compiling its {library.name.upper()} library ({kept} {path.parent})",
@@ -97,9 +111,23 @@ def provide(library: recipe.Recipe, targets: tuple[str, ...] = ()) -> Iterator[P
         yield path
 
 
+def _checksum(content: bytes | memoryview) -> bytes:
+    """It follows a cached library, where the loader does not look."""
+    return b"crc32:%08x" % zlib.crc32(content)
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a library that a full disk or a broken copy has cut short kills the process."""
+    if not path.exists():
+        return False
+    stored, length = memoryview(path.read_bytes()), len(_checksum(b""))
+    return stored[-length:] == _checksum(stored[:-length])
+
+
 def _publish(built: Path, path: Path) -> Path:
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
-    shutil.copy(built, partial)
-    with partial.open("rb") as file:
+    partial, content = path.with_suffix(f".{uuid.uuid4().hex}.partial"), built.read_bytes()
+    with partial.open("wb") as file:
+        file.write(content + _checksum(content))
+        file.flush()
         os.fsync(file.fileno())
     return partial.replace(path)

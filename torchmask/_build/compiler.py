@@ -14,11 +14,13 @@ from torchmask._build import architectures, recipe, toolchain
 
 # cpp_extension reads its settings from the environment and from globals, and will not build one
 # name twice, so it gets a process of its own. It does not quote every path that it gives ninja,
-# the linker and nvcc, so those are reached through the build folder, which is the working one.
+# the linker and nvcc, so those are reached through the build folder, which is the working one. It
+# must not load what it built, since that folder may be mounted noexec.
 _WORKER = """
 import json, sys
 from torch.utils import cpp_extension
 cpp_extension.TORCH_LIB_PATH = "torch_lib"
+cpp_extension._import_module_from_library = lambda *arguments: None
 cpp_extension.load(**json.loads(sys.argv[1]), is_python_module=False, build_directory=".")
 """
 
@@ -31,11 +33,14 @@ def check_tools(library: recipe.Recipe, targets: tuple[str, ...]) -> None:
 
 def compile_library(library: recipe.Recipe, targets: tuple[str, ...], folder: Path) -> Path:
     # The environment that holds ninja may not be activated, or even be this interpreter's own.
-    ninja = [file.locate() for file in metadata.files("ninja") or () if file.name == "ninja"]
+    packages = metadata.distributions(name="ninja")  # There is none if apt or conda supplied it.
+    ninja = [file.locate() for p in packages for file in p.files or () if file.name == "ninja"]
     environment = os.environ | {
         "PATH": os.pathsep.join([*map(os.path.dirname, ninja), os.environ.get("PATH", os.defpath)]),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }
+    if shutil.which("ninja", path=environment["PATH"]) is None:
+        raise toolchain.BuildError("ninja was not found. Run: pip install ninja")
     # Beyond one job a core, compilers only crowd each other out of memory.
     cores = len(os.sched_getaffinity(0))
     environment.setdefault("MAX_JOBS", str(cores))

@@ -12,9 +12,9 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
 # No fused multiply-add on either device, so that both round alike.
-CXX_FLAGS = ["-O3", "-fopenmp", "-ffp-contract=off", "-fvisibility=hidden"]
+CXX_FLAGS = ["-O3", "-fopenmp-simd", "-ffp-contract=off", "-fvisibility=hidden"]
 NVCC_FLAGS = ["-O3", "--fmad=false"]
-LINK_FLAGS = ["-fopenmp", "-Wl,--as-needed"]
+LINK_FLAGS = ["-Wl,--as-needed"]
 
 
 @dataclass(frozen=True)

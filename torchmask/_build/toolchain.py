@@ -83,7 +83,7 @@ def find_cxx() -> str:
     if path is None:
         raise BuildError(
             f"the C++ compiler {program!r} was not found. Install g++ (on Debian and Ubuntu: "
-            "apt install g++), or set CXX to the name or path of one compiler that has OpenMP."
+            "apt install g++), or set CXX to the name or path of one compiler."
         )
     return path
 

@@ -58,8 +58,7 @@ def _load_cpu_library() -> None:
     with _lock:
         if _loaded:
             return
-        with cache.provide(recipe.CPU) as path:
-            torch.ops.load_library(str(path))
+        cache.load(recipe.CPU)
         # The operators call this when they first meet a CUDA tensor.
         _library.impl(
             "_gpu_address", lambda: _run_untraced(_load_cuda_library), "CompositeExplicitAutograd"
@@ -72,7 +71,7 @@ def _load_cpu_library() -> None:
 def _load_cuda_library() -> int:
     """Returns the address of the library's Gpu object."""
     targets = cache.cuda_targets_for(architectures.of_visible_gpus())
-    with _lock, cache.provide(recipe.CUDA, targets) as path:
-        find_gpu = ctypes.CDLL(str(path)).torchmask_gpu
+    with _lock:
+        find_gpu = cache.load(recipe.CUDA, targets).torchmask_gpu
     find_gpu.restype = ctypes.c_void_p
     return int(find_gpu())

@@ -1,7 +1,7 @@
 #include "backend.h"
 
-#include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
+#include <torch/csrc/stable/c/shim.h>
 
 #include "../../cpu/run.h"
 #include "../../cpu/simd/simd.h"
@@ -9,10 +9,26 @@
 
 namespace torchmask {
 
+// at::parallel_for is inline, so it would run on this compiler's OpenMP, which need not be torch's.
 void cpu::parallel_for(int64_t n, int64_t grain,
                        const std::function<void(int64_t, int64_t)>& body) {
   // torch splits any range that exceeds the grain, even into halves below it.
-  at::parallel_for(0, n, n < 2 * grain ? n : grain, body);
+  if (n < 2 * grain) return n > 0 ? body(0, n) : void();
+  struct Loop {
+    decltype(body) run;
+    std::atomic<bool> has_failed{false};
+    std::exception_ptr error;  // The C interface would keep only the fact of a failure.
+  } loop{body};
+  const auto run_range = [](int64_t begin, int64_t end, void* context) {
+    Loop& own = *static_cast<Loop*>(context);
+    try {
+      own.run(begin, end);
+    } catch (...) {
+      if (!own.has_failed.exchange(true)) own.error = std::current_exception();
+    }
+  };
+  TORCH_INTERNAL_ASSERT(torch_parallel_for(0, n, grain, run_range, &loop) == AOTI_TORCH_SUCCESS);
+  if (loop.error) std::rethrow_exception(loop.error);
 }
 
 namespace {
@@ -56,9 +72,9 @@ c10::SmallVector<int64_t, 8> Backend::read_counts(const int64_t* counts, int64_t
                                                   c10::function_ref<void()> meanwhile) const {
   c10::DataPtr posted;
   if (gpu_) {
-    TORCH_CHECK(!gpu_->is_capturing(),
-                "torchmask: a result whose length depends on a mask cannot be captured in a CUDA "
-                "graph; pass size=");
+    TM_CHECK(!gpu_->is_capturing(),
+             "torchmask: a result whose length depends on a mask cannot be captured in a CUDA "
+             "graph; pass size=");
     posted = mailbox(n * sizeof(int64_t));
     const job::PostCounts post{counts, stride, n, static_cast<int64_t*>(posted.get())};
     std::fill_n(post.host, n, -1);

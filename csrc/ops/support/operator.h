@@ -10,6 +10,8 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include "refusal.h"
+
 namespace torchmask {
 
 using at::Scalar;
