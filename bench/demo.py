@@ -1,13 +1,11 @@
-"""Runs every op beside torch's, then trains a small transformer stock and under enable()."""
+"""Runs every op beside torch's, then trains a small transformer stock and routed."""
 
-import contextlib
 import copy
 import statistics
 import sysconfig
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +14,6 @@ from torch import Tensor, nn
 import torchmask as tm
 from bench import measure, writing
 from bench import workloads as w
-from bench.programs import enabled
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ON_GPU = DEVICE == "cuda"
@@ -112,45 +109,42 @@ def train() -> None:
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     text = torch.frombuffer(bytearray(b"".join(map(Path.read_bytes, sources))), dtype=torch.uint8)
     windows = text.to(DEVICE).unfold(0, context + 1, 1)
-    models = {"torch": ByteTransformer(width, layers, context).to(DEVICE)}
-    models["ours"] = copy.deepcopy(models["torch"])
-    switches: dict[str, Callable[[], Any]] = {"torch": contextlib.nullcontext, "ours": enabled}
-    optimizers = {
-        name: torch.optim.AdamW(model.parameters(), 2e-3) for name, model in models.items()
-    }
-    losses: dict[str, list[float]] = {name: [] for name in models}
-    times: dict[str, list[float]] = {name: [] for name in models}
+    initial = ByteTransformer(width, layers, context).to(DEVICE)
+    picks = torch.randint(len(windows), (steps, batch), device=DEVICE)
 
-    def step(name: str, sample: Tensor) -> None:
-        with switches[name]():
-            loss = models[name](sample)
+    def run() -> dict[str, float]:
+        model, losses = copy.deepcopy(initial), []
+        optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
+
+        def step(sample: Tensor) -> None:
+            loss = model(sample)
             loss.backward()
-        optimizers[name].step()
-        optimizers[name].zero_grad()
-        losses[name].append(loss.item())
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+
+        times = [measure.wall_clock(partial(step, windows[pick].long()), DEVICE) for pick in picks]
+        saved = measure.saved_bytes(
+            partial(model, windows[picks[0]].long()), list(model.parameters())
+        )
+        return {
+            **{
+                f"loss to step {n} of {steps}": statistics.mean(losses[n - 25 : n])
+                for n in range(25, steps + 1, 25)
+            },
+            "step time, ms": statistics.median(times) / 1e3,
+            "saved activations, MiB": saved / 2**20,
+        }
 
     print(f"\nTraining a {layers}-layer transformer on {len(text):,} bytes of Python's library.")
-    print("Both columns run the same code, and ours runs it after torchmask.enable().\n")
+    print(
+        "Both columns run the same code, ours after torchmask.enable(dropout=True).\n", flush=True
+    )
+    stock = run()
+    tm.enable(dropout=True)
     print(f"{'':30} {'torch':>9} {'ours':>9}")
-
-    def show(label: str, values: list[float]) -> None:
-        print(f"{label:30}", *(f"{value:9.3f}" for value in values), flush=True)
-
-    for done in range(1, steps + 1):
-        sample = windows[torch.randint(len(windows), (batch,), device=DEVICE)].long()
-        for name in models:
-            times[name].append(measure.wall_clock(partial(step, name, sample), DEVICE))
-        if done % 25 == 0:
-            show(
-                f"loss to step {done} of {steps}",
-                [statistics.mean(x[-25:]) for x in losses.values()],
-            )
-    show("step time, ms", [statistics.median(x) / 1e3 for x in times.values()])
-    saved = []
-    for name, model in models.items():
-        with switches[name]():
-            saved.append(measure.saved_bytes(partial(model, sample), list(model.parameters())))
-    show("saved activations, MiB", [size / 2**20 for size in saved])
+    for label, ours in run().items():
+        print(f"{label:30} {stock[label]:9.3f} {ours:9.3f}")
     print("\nRouted:", ", ".join(name for name, (routed, _) in tm.route_counts().items() if routed))
 
 

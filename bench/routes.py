@@ -21,7 +21,6 @@ def _mask_calls(device: str, elements: int, width: int) -> dict[str, Call]:
     mask = torch.rand(len(x), device=device) < 0.5
     column, values = mask[:, None] if width > 1 else mask, x[mask]
     return {
-        "dropout": lambda: F.dropout(x, 0.1),
         "masked_select": lambda: x.masked_select(column),
         "masked_scatter_": lambda: x.masked_scatter_(column, values),
         "masked_fill_": lambda: x.masked_fill_(column, 1),

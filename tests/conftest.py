@@ -34,3 +34,12 @@ def simd():
     names = torch.ops.torchmask._supported_simd()
     yield names
     torch.ops.torchmask._use_simd(names[-1])
+
+
+@pytest.fixture
+def any_size():
+    """Lifts the sizes below which routes and `patch` leave a call as it is."""
+    torchmask.load_ops()
+    torch.ops.torchmask._ignore_thresholds(True)
+    yield
+    torch.ops.torchmask._ignore_thresholds(False)

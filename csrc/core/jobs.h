@@ -165,7 +165,8 @@ struct Merge {
   std::optional<Number> adds = std::nullopt;
 };
 
-// output = (mask != invert) ? value : input. The mask holds bits, or flat bytes.
+// output = (mask != invert) ? value : input. The mask holds bits, or flat bytes. If the input is
+// the output, only the trues are written, and `invert` is not set.
 struct Fill {
   int element_size;
   int64_t numel;
@@ -200,6 +201,13 @@ struct FindDescent {
 struct KeepLast {
   LastOfEach table;
   Integers output;
+  Integers last = {};  // Optional: the last member with the same id as member j, or kNoRow.
+
+  TM_INLINE void write(int64_t member) const {
+    const int64_t found = table.last_like(member);
+    output.set(member, found == member ? table.ids[member] : kNoRow);
+    if (last.data) last.set(member, found);
+  }
 };
 
 // output[o, j, :] = input[o, row j, :], or the background for kNoRow. Indices are int32 or int64.
@@ -347,7 +355,18 @@ struct FoldPairs {
   Reduction reduction;
 };
 
-// The same, for a contiguous [outer, length, inner] table and members of a type that is reduced in
+// Folds a table of partial results, as FoldPairs made it, into `output`. An element whose partial
+// result still has the bits of the identity got no term, and is not written.
+struct FoldPartials {
+  Number type;  // Of the output.
+  Reduction reduction;
+  int64_t numel;
+  const void* partials;
+  Constant identity;
+  View output;
+};
+
+// FoldPairs for a contiguous [outer, length, inner] table and members of a type that is reduced in
 // float, in a fixed order. The table gets the results, with the base as in Reduce.
 struct FoldTiles {
   static constexpr int kWords = 2048;  // For the accumulators and counts of one tile.
@@ -357,12 +376,15 @@ struct FoldTiles {
   Reduction reduction;
   const void* base;
   bool includes_base;
+  bool in_place;  // Then an element that gets no term is not written.
   int64_t outer, count, inner;
   int length;
   int height, width;  // A tile is [height, length, width].
   int64_t tiles;
 
-  TM_INLINE bool keeps_counts() const { return reduction == Reduction::kMean || !includes_base; }
+  TM_INLINE bool keeps_counts() const {
+    return reduction == Reduction::kMean || !includes_base || in_place;
+  }
   TM_INLINE int slots() const { return height * length * width; }
 };
 
@@ -382,7 +404,7 @@ using AnyJob =
                  const Positions*, const Pad*, const Merge*, const Fill*, const Resolve*,
                  const FindDescent*, const KeepLast*, const Gather*, const Sort*,
                  const FindOffsets*, const FindIds*, const Reduce*, const ListTerms*,
-                 const CopyPairs*, const FoldPairs*, const LimitNorms*>;
+                 const CopyPairs*, const FoldPairs*, const FoldPartials*, const LimitNorms*>;
 
 // Jobs that only a GPU has, because they need tensor cores or warps, or serve asynchronous
 // execution.

@@ -29,11 +29,10 @@ struct LastOfEach {
     }
   }
 
-  // Once every member has been entered: its id if no later member has the same, or else kNoRow.
-  TM_INLINE int64_t id_if_last(int64_t member) const {
+  // Once every member has been entered: the last with the same id, or kNoRow if it has none.
+  TM_INLINE int64_t last_like(int64_t member) const {
     const int64_t id = ids[member];
-    if (id == kNoRow) return kNoRow;
-    return slots[find(id, [&](int64_t slot) { return slots[slot]; })] == member ? id : kNoRow;
+    return id == kNoRow ? kNoRow : slots[find(id, [&](int64_t slot) { return slots[slot]; })];
   }
 };
 

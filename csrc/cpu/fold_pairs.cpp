@@ -2,6 +2,7 @@
 // collide, and no result depends on their number.
 #include <vector>
 
+#include "numbers.h"
 #include "pairs.h"
 #include "simd/fold.h"
 
@@ -63,7 +64,8 @@ void fold_range(const Pairs& pairs, int64_t begin, int64_t end, bool is_max,
 template <class Type, class F = typename Type::F>
 void sum_in_parts(const Pairs& pairs, int64_t parts, int64_t numel) {
   F* table = static_cast<F*>(pairs.table);
-  std::vector<F> sums((parts - 1) * numel, -F{0});  // Adding -0.0 changes nothing.
+  static constexpr F kNothing = -F{0};  // Adding -0.0 changes nothing.
+  std::vector<F> sums((parts - 1) * numel, kNothing);
   parallel_for(parts, 1, [&](int64_t begin, int64_t end) {
     for (int64_t k = begin; k < end; ++k) {
       fold_range<Type, true>(pairs, pairs.numel * k / parts, pairs.numel * (k + 1) / parts, false,
@@ -72,7 +74,10 @@ void sum_in_parts(const Pairs& pairs, int64_t parts, int64_t numel) {
   });
   parallel_for(numel, grain_for(parts * sizeof(F)), [&](int64_t begin, int64_t end) {
     for (int64_t k = 0; k < parts - 1; ++k) {
-      for (int64_t i = begin; i < end; ++i) table[i] += sums[k * numel + i];
+      for (int64_t i = begin; i < end; ++i) {
+        // A row that got no term is not ours to write.
+        if (memcmp(&sums[k * numel + i], &kNothing, sizeof(F))) table[i] += sums[k * numel + i];
+      }
     }
   });
 }
@@ -132,7 +137,42 @@ void fold_as(const job::FoldPairs& job) {
   is_sum(job.reduction) ? fold_all<Summed, true>(job) : fold_all<Type, false>(job);
 }
 
+// T holds the bits of an element of the output, and Bits those of a partial result.
+template <class T, class Bits, class F>
+void fold_partials(const job::FoldPartials& job) {
+  const Number partial_type = sizeof(T) == 2 ? Number::kFloat : job.type;
+  for_each_tile(1, job.numel, sizeof(Bits), [&](int64_t, int64_t, int64_t first, int n) {
+    alignas(64) Bits differences[kTile];
+    memcpy(differences, static_cast<const Bits*>(job.partials) + first, n * sizeof(Bits));
+    for (int k = 0; k < n; ++k) differences[k] ^= element_of<Bits>(job.identity);
+    TileBits has_terms;
+    moves<Bits>().pack(differences, n, ~uint64_t{0}, has_terms.words);
+
+    Tile<T> tile(job.output, first, n);
+    alignas(64) F partial_buffer[kTile], results[kTile];
+    const F* partials = widen(partial_type, job.partials, first, n, partial_buffer);
+    const F* old = widen(job.type, tile.read(), 0, n, results);
+    const bool sums = is_sum(job.reduction), is_max = job.reduction == Reduction::kMax;
+    for (int k = 0; k < n; ++k)
+      results[k] = sums ? plus(old[k], partials[k]) : extreme(is_max, old[k], partials[k]);
+    alignas(64) T rounded[kTile];
+    narrow(job.type, results, n, rounded, 0);
+    tile.write_where(has_terms.words, rounded);
+  });
+}
+
 }  // namespace
+
+template <>
+void run(const job::FoldPartials& job) {
+  with_accumulator(job.type, [&](auto zero) {
+    using F = decltype(zero);
+    const int size = size_of(job.type);
+    size == 2   ? fold_partials<uint16_t, uint32_t, F>(job)
+    : size == 4 ? fold_partials<uint32_t, uint32_t, F>(job)
+                : fold_partials<uint64_t, uint64_t, F>(job);
+  });
+}
 
 template <>
 void run(const job::FoldPairs& job) {

@@ -67,8 +67,7 @@ void run(const job::KeepLast& job) {
       table.slots.set(table.find(id, [&](int64_t slot) { return table.slots[slot]; }), member);
   }
   parallel_for(table.members, grain_for(16), [&](int64_t begin, int64_t end) {
-    for (int64_t member = begin; member < end; ++member)
-      job.output.set(member, table.id_if_last(member));
+    for (int64_t member = begin; member < end; ++member) job.write(member);
   });
 }
 

@@ -86,6 +86,9 @@ void run(const job::Merge& job) {
     for_each_tile(job.outer, numel, sizeof(T), [&](int64_t o, int64_t tile, int64_t first, int n) {
       T* out = static_cast<T*>(job.output) + o * numel + first;
       const auto merge_over = [&](const T* base) {
+        alignas(64) T buffer[kTile];
+        const bool in_place = base == out;
+        T* merged = in_place ? buffer : out;
         for (int s = 0; s < job.count; ++s) {
           const job::Merge::Source& source = job.sources[s];
           TileBits bits;
@@ -97,12 +100,13 @@ void run(const job::Merge& job) {
             alignas(64) T sums[kTile];
             moves<T>().compress(base, bits.words, n, count, sums);
             add_values(*job.adds, values, source.repeats, count, sums);
-            moves<T>().expand(sums, base, bits.words, n, count, out);
+            moves<T>().expand(sums, base, bits.words, n, count, merged);
           } else if (source.repeats) {
-            moves<T>().blend(*values, base, bits.words, n, out);
+            moves<T>().blend(*values, base, bits.words, n, merged);
           } else {
-            moves<T>().expand(values, base, bits.words, n, count, out);
+            moves<T>().expand(values, base, bits.words, n, count, merged);
           }
+          if (in_place) moves<T>().store_where(merged, bits.words, n, out);
           base = out;
         }
         if (base != out) std::copy_n(base, n, out);
@@ -121,9 +125,13 @@ void run(const job::Fill& job) {
   with_element(job.element_size, [&](auto element) {
     using T = decltype(element);
     const T value = job.value ? *static_cast<const T*>(job.value) : element_of<T>(job.constant);
+    const bool in_place = job.input.data == job.output.data;
+    alignas(64) T values[kTile];
+    if (in_place) std::fill_n(values, overlap(0, kTile, job.numel), value);
     for_each_tile(1, job.numel, sizeof(T), [&](int64_t, int64_t, int64_t first, int n) {
       TileBits bits;
       bits.read(job.mask, first, n);
+      if (in_place) return Tile<T>(job.output, first, n).write_where(bits.words, values);
       if (job.invert) {
         for (uint64_t& word : bits.words) word = ~word;
       }

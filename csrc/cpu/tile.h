@@ -96,6 +96,17 @@ class Tile {
     });
   }
 
+  // Stores only the elements whose bits are set, since other threads may be writing the rest.
+  void write_where(const uint64_t* bits, const T* values) {
+    if (data_ != buffer_) return moves<T>().store_where(values, bits, n_, data_);
+    for_each_run(view_.layout, first_, n_, [&](int64_t done, Run run) {
+      T* out = static_cast<T*>(view_.data) + run.offset;
+      for (int64_t k = 0, i = done; k < run.length; ++k, ++i) {
+        if (bits[i / 64] >> i % 64 & 1) out[k * run.stride] = values[i];
+      }
+    });
+  }
+
  private:
   const View& view_;
   int64_t first_;

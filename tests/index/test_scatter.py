@@ -421,3 +421,72 @@ def test_bad_input(device):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout", "alpha"),
+    [
+        (torch.int8, "contiguous", 1),
+        (torch.float32, "every_other", 2),
+        (torch.bfloat16, "permuted", 1),
+    ],
+)
+@pytest.mark.parametrize("op", ["index_add_", "index_copy_", "mean", "masked_put_"])
+def test_a_few_rows_need_no_copy_of_the_table(device, dtype, layout, alpha, op):
+    table = LAYOUTS[layout](torch.ones(2**16, 16, dtype=dtype, device=device))
+    ids = torch.tensor([70, 5, 2**16 - 1, 5], device=device)
+    rows, expected = table[:4] * 3, table.clone()
+    mask = torch.zeros(2**16, dtype=torch.bool, device=device).index_fill_(0, ids, True)
+    calls = {
+        "index_add_": (
+            lambda: tm.index_add_(table, 0, ids, rows, alpha=alpha),
+            [1 + 3 * alpha, 1 + 6 * alpha],
+        ),
+        "index_copy_": (lambda: tm.index_copy_(table, 0, ids, rows), [3, 3]),
+        "mean": (
+            lambda: tm.scatter_reduce_(
+                table, 0, ids[:, None].expand(4, 16), rows, "mean", include_self=False
+            ),
+            [3, 3],
+        ),
+        "masked_put_": (lambda: tm.masked_put_(table, mask, rows[:3], accumulate=True), [4, 4]),
+    }
+    call, (once, twice) = calls[op]
+    assert peak_and_kept(call, device)[0] < table.nbytes / 16
+    expected[ids] = once
+    expected[5] = twice
+    assert_same(table, expected)
+
+
+@pytest.mark.parametrize("include_self", [False, True])
+@pytest.mark.parametrize("width", [1, 20])
+def test_a_mean_of_large_integers(device, include_self, width):
+    terms = [1_750_000_000_000_000_003 + k for k in range(6)] + [-(2**63), -(2**63) + 3, 2**63 - 1]
+    ids, starts = [0] * 6 + [1, 1, 2], [2**63 - 1, -5, 2**63 - 1, -7]
+    lists = [[t for t, i in zip(terms, ids, strict=True) if i == g] for g in range(4)]
+    lists = [
+        own + [start] * (include_self or not own) for own, start in zip(lists, starts, strict=True)
+    ]
+    expected = torch.tensor([sum(own) // len(own) for own in lists], device=device)
+    source, index, base = (
+        torch.tensor(each, device=device)[:, None].expand(-1, width)
+        for each in (terms, ids, starts)
+    )
+    for function in (tm.scatter_reduce, tm.scatter_reduce_):
+        result = function(
+            base.contiguous().clone(), 0, index, source, "mean", include_self=include_self
+        )
+        assert_same(result, expected[:, None].expand(-1, width))
+    if not include_self:
+        groups, order = tm.Groups(index[:, 0], 3), torch.arange(9, device=device)
+        for options in ({}, {"index": order}, {"index": order, "weights": torch.ones_like(order)}):
+            assert_same(tm.aggregate(source, groups, "mean", **options)[:, 0], expected[:3])
+
+
+def test_a_complex_scatter_into_a_corner_has_a_gradient(device):
+    x, source = (leaf(4, 5, device=device, dtype=torch.complex128) for _ in range(2))
+    index, results = torch.randint(4, (3, 2), device=device), []
+    for library in (tm, torch):
+        y = library.scatter_add(x, 0, index, source[:3, :2])
+        results.append((y, torch.autograd.grad(y, (x, source), y.detach())))
+    torch.testing.assert_close(*results)

@@ -5,7 +5,6 @@ import inspect
 import json
 from pathlib import Path
 
-import bitsandbytes
 import peft
 import torch
 import transformers
@@ -40,6 +39,8 @@ def behaviour_of(model, x):
 
 
 def models():
+    import bitsandbytes
+
     nn = torch.nn
     yield (
         "modules",

@@ -5,6 +5,7 @@ import warnings
 
 import torch
 from support import assert_same_strides
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchmask as tm
 
@@ -64,3 +65,10 @@ def check_unchanged(call, grads=0, **tolerance):
         if torch.is_tensor(own) and own.layout == torch.strided and own.numel():
             assert_same_strides(own, theirs)
             assert own.requires_grad == theirs.requires_grad
+
+
+def traces_of(function, *args):
+    traced = [make_fx(function)(*args)]
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none.
+        traced.append(torch.jit.trace(function, args, check_trace=False))
+    return traced

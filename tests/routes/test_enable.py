@@ -2,16 +2,13 @@
 
 import concurrent.futures
 import contextlib
-import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
 from programs import inputs, value_and_gradient
-from routing import at_any_size, check_unchanged, enabled, routed_ops
-from support import assert_same, operators_called, run_python, saved_bytes
-from torch._dynamo.backends.common import aot_autograd
-from torch.fx.experimental.proxy_tensor import make_fx
+from routing import at_any_size, check_unchanged, enabled, routed_ops, traces_of
+from support import ROOT, assert_same, operators_called, run_python
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -96,13 +93,6 @@ def test_transforms_and_higher_derivatives(device, op, function):
     check_unchanged(forward_mode)
 
 
-def traces_of(function, *args):
-    traced = [make_fx(function)(*args)]
-    if hasattr(torch.jit, "trace"):  # torch 2.16 has none.
-        traced.append(torch.jit.trace(function, args, check_trace=False))
-    return traced
-
-
 @both_switches
 @every_spelling
 def test_tracers_and_modes_see_torchs_ops(device, switch, op, function):
@@ -116,34 +106,6 @@ def test_tracers_and_modes_see_torchs_ops(device, switch, op, function):
     for each in traced:
         assert "torchmask" not in each.code
         assert_close(each(x, *rest), function(x, *rest))
-
-
-@both_switches
-def test_tracers_and_compilers_keep_torchs_dropout(device, switch):
-    class Module(torch.nn.Module):
-        def forward(self, x):
-            return F.dropout(x, 0.5, True)
-
-    x, graphs = torch.ones(64, device=device, requires_grad=True), []
-
-    def keep(graph, _):
-        graphs.append(graph.code)
-        return graph
-
-    def trace():
-        torch.compiler.reset()
-        graphs.clear()
-        torch.compile(Module(), fullgraph=True, backend=aot_autograd(fw_compiler=keep))(x)
-        return [
-            *graphs,
-            torch.fx.symbolic_trace(Module()).code,
-            torch.export.export(Module(), (x,)).run_decompositions().graph_module.code,
-            *(each.code for each in traces_of(lambda x: Module()(x), x)),
-        ]
-
-    expected = trace()
-    with switch():
-        assert trace() == expected
 
 
 def test_a_block_inside_traced_code_leaves_no_trace(device):
@@ -168,85 +130,52 @@ def test_inductor(device):
 
 
 @both_switches
-@pytest.mark.parametrize("inplace", [False, True])
-@pytest.mark.parametrize(
-    "name",
-    ["dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"],
-)
-def test_dropouts_get_torchmasks_masks(device, switch, inplace, name):
-    x = torch.randn((9, 8, 7) if name == "dropout1d" else (9, 8, 7, 2), device=device)
-    torch.manual_seed(1)
-    with switch():
-        result = getattr(F, name)(x.clone(), 0.3, True, inplace)
-    torch.manual_seed(1)
-    assert_same(result, getattr(tm, name)(x, 0.3, True))
-
-
-def test_dropouts_mask_is_the_same_in_every_mode_and_thread(device):
-    x = torch.ones(256, device=device)
-
-    def drop(mode=contextlib.nullcontext):
+def test_a_program_draws_the_numbers_that_it_draws_without_torchmask(device, switch):
+    def draw():
         torch.manual_seed(1)
-        with mode():
-            return F.dropout(x.clone().requires_grad_()).detach()
+        x = torch.ones(8, 8, 8, 8, device=device)
+        return F.dropout(x), F.dropout2d(x), F.alpha_dropout(x, 0.5, True), torch.rand_like(x)
 
-    torch.manual_seed(1)
-    expected = tm.dropout(x)
-    with enabled(), concurrent.futures.ThreadPoolExecutor(1) as pool:
-        for mode in (
-            torch.no_grad,
-            torch.inference_mode,
-            torch.autograd.graph.save_on_cpu,
-            operators_called,
-        ):
-            assert_same(drop(mode), expected)
-        assert_same(pool.submit(drop).result(), expected)
+    expected = draw()
+    with switch(), at_any_size():
+        assert_close(draw(), expected, rtol=0, atol=0)
 
 
-def test_calls_from_torchs_own_functions_and_from_backward_are_routed(device):
-    attention = torch.nn.MultiheadAttention(8, 2, dropout=0.5, device=device)
+@pytest.mark.slow
+def test_the_dropout_switch(device):
+    """It lasts as long as its process, so its tests get one of their own."""
+    code = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
+    chosen = "cuda" if device == "cuda" else "not cuda"
+    process = run_python(code, "-q", "-m", chosen, ROOT / "tests/routes/with_dropout_routed.py")
+    assert process.returncode == 0, process.stdout[-6000:]
+
+
+def test_calls_from_backward_are_routed(device):
     x, _, index = inputs(device)
     bags = F.embedding_bag(index.view(3, 3), x.requires_grad_()) + x.index_select(0, index)[:3]
     with enabled(), at_any_size(), routed_ops() as routed:
-        attention(x, x, x)
         bags.sum().backward()
-    assert {"dropout", "embedding_bag_backward", "index_add_"} <= routed
+    assert {"embedding_bag_backward", "index_add_"} <= routed
 
 
+@both_switches
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("on_in_forward", [False, True])
-@pytest.mark.parametrize("on_in_backward", [False, True])
-def test_a_checkpoint_runs_again_as_it_ran(device, reentrant, on_in_forward, on_in_backward):
+@pytest.mark.parametrize("switched", ["forward", "backward", "inside"])
+def test_no_switching_spoils_a_checkpoint(device, switch, reentrant, switched):
+    def during(part):
+        return switch() if part == switched else contextlib.nullcontext()
+
+    def block(x):
+        with during("inside"):
+            return F.dropout(x[x > 0].masked_fill(x < 0, 0)).square()
+
     x = torch.ones(512, device=device, requires_grad=True)
     with at_any_size():
-        with enabled() if on_in_forward else contextlib.nullcontext():
-            y = checkpoint(lambda x: F.dropout(x[x > 0]).square(), x, use_reentrant=reentrant)
-            loss = y.sum()
-        with enabled() if on_in_backward else contextlib.nullcontext(), routed_ops() as routed:
-            loss.backward()
+        with during("forward"):
+            y = checkpoint(block, x, use_reentrant=reentrant)
+        with during("backward"):
+            y.sum().backward()
     assert_same(x.grad, 2 * y)
-    assert ("dropout" in routed) == on_in_forward
-
-
-@pytest.mark.parametrize("on_in_forward", [False, True])
-@pytest.mark.parametrize("how", ["nested", "in a thread"])
-def test_so_does_one_that_is_nested_or_of_another_thread(device, on_in_forward, how):
-    x, again = (
-        torch.ones(512, device=device, requires_grad=True),
-        functools.partial(checkpoint, use_reentrant=True),
-    )
-    with (
-        enabled() if on_in_forward else contextlib.nullcontext(),
-        concurrent.futures.ThreadPoolExecutor(1) as pool,
-    ):
-        y = (
-            again(lambda x: again(F.dropout, x * 1), x)
-            if how == "nested"
-            else pool.submit(again, F.dropout, x).result()
-        )
-    with contextlib.nullcontext() if on_in_forward else enabled():
-        y.sum().backward()
-    assert_same(x.grad, y)
 
 
 @pytest.mark.parametrize(
@@ -269,50 +198,6 @@ def test_a_sparse_gradient_stays_sparse(device):
     with enabled(), at_any_size():
         table = x.requires_grad_().index_add(0, index[:6], x.detach())
         assert torch.autograd.grad(F.embedding(index, table, sparse=True).sum(), x)[0].is_sparse
-
-
-@pytest.mark.parametrize("reentrant", [None, False, True])
-@pytest.mark.parametrize("backward_inside", [False, True])
-@pytest.mark.parametrize("nested", [False, True])
-def test_under_override_backward_is_right_wherever_it_runs(
-    device, reentrant, backward_inside, nested
-):
-    def block(x):
-        with tm.override() if nested else contextlib.nullcontext():
-            return F.dropout(x[x > 0]).square()
-
-    x = torch.ones(512, device=device, requires_grad=True)
-    with at_any_size():
-        with tm.override():
-            y = block(x) if reentrant is None else checkpoint(block, x, use_reentrant=reentrant)
-            if backward_inside:
-                y.sum().backward()
-        if not backward_inside:
-            y.sum().backward()
-    assert_same(x.grad, 2 * y)
-
-
-def cached_loss(device, switch):
-    """Drops under no_grad, and again from the same seed in a hook on the loss."""
-    x, masks = torch.ones(256, device=device, requires_grad=True), []
-
-    def drop(*_):
-        torch.manual_seed(1)
-        masks.append(F.dropout(x))
-
-    with switch():
-        with torch.no_grad():
-            drop()
-        loss = x.sum()
-        loss.register_hook(drop)
-        loss.backward()
-    return masks
-
-
-def test_a_cached_loss_gets_the_same_mask_or_a_warning(device):
-    assert_same(*cached_loss(device, enabled))
-    with pytest.warns(UserWarning, match=r"torchmask.enable\(\)"):
-        cached_loss(device, tm.override)
 
 
 @both_switches
@@ -362,11 +247,63 @@ def test_bad_input_gets_torchs_exception_and_odd_input_its_warning(device):
         check_unchanged(call)
 
 
-def test_saves_bits_where_torch_saves_bytes(device):
-    x = torch.randn(256, 256, device=device, requires_grad=True)
+def test_a_failure_of_torchmasks_is_not_hidden(device):
+    x = torch.ones(2, 2**20, device=device)
+    index = torch.zeros((), dtype=torch.long, device=device).expand(2**27)
+    before = tm.route_counts()["index_select"]
+    with enabled(), pytest.raises(RuntimeError, match="memory"):
+        x.index_select(0, index)
+    assert tm.route_counts()["index_select"] == before  # torch was not given the call.
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_mean_gets_its_sum_and_its_count_from_one_hand(device, dtype):
+    rows = 2**20 if device == "cuda" else 2**15
+    ones, index = torch.ones(rows, 128, device=device, dtype=dtype), torch.arange(rows) // 4096
+    index = index.to(device)
+
+    def means():
+        zeros, spread = ones.new_zeros(rows // 4096, 128), index[:, None].expand_as(ones)
+        count = zeros[:, 0].scatter_add(0, index, ones[:, 0])[:, None]
+        table = zeros.clone().requires_grad_()
+        sums = zeros.scatter_add(0, spread, ones), zeros.index_add(0, index, ones)
+        sums += torch.autograd.grad(table.index_select(0, index), table, ones)
+        return [total / count for total in sums]
+
+    expected = means()
     with enabled():
-        assert saved_bytes(lambda: F.dropout(x)) <= 16
-        assert saved_bytes(lambda: x.masked_select(x > 0)) < x.numel() / 6
+        assert_close(means(), expected, rtol=0, atol=0)
+
+
+def test_the_gradient_of_indexing_repeats(device):
+    x = torch.randn(1000, 64, device=device, requires_grad=True)
+    ids, grad = torch.randint(1000, (65536,), device=device), torch.randn(65536, 64, device=device)
+    with enabled(), routed_ops() as routed:
+        first, *others = (torch.autograd.grad(x[ids], x, grad)[0] for _ in range(4))
+    assert routed == {"index", "index_put_"}
+    for other in others:
+        assert_same(other, first)
+
+
+def test_a_block_may_end_on_another_thread(device):
+    x, mask, _ = inputs(device)
+
+    def suspended():
+        with tm.override():
+            yield
+
+    def is_routed(switch=contextlib.nullcontext):
+        with switch(), routed_ops() as routed:
+            x.masked_select(mask)
+        return bool(routed)
+
+    block = suspended()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, at_any_size():
+        next(block)
+        pool.submit(next, block, None).result()
+        assert not is_routed()
+        assert not pool.submit(is_routed).result()
+        assert pool.submit(is_routed, tm.override).result()
 
 
 def test_counts_and_switches(device):
@@ -382,9 +319,10 @@ def test_counts_and_switches(device):
         return {name: change for name, change in changes.items() if any(change)}
 
     def program():
-        F.dropout(x).requires_grad_().index_select(0, index)  # Too small to pay.
+        x.index_select(0, index)  # Too small to pay.
+        x.new_ones(2**14).nonzero()
 
-    expected = {"dropout": (1, 0), "index_select": (0, 1)}
+    expected = {"nonzero": (1, 0), "index_select": (0, 1)}
     assert counted(program) == {}
     with enabled(), enabled():
         assert counted(program) == expected
@@ -401,7 +339,7 @@ def test_counts_and_switches(device):
 def test_enabling_is_silent(device):
     code = """
 import sys, torch, torchmask as tm
-tm.enable()
+tm.enable(dropout=True)
 torch.dropout(torch.ones(99, device=sys.argv[1]), 0.5, True)
 print(tm.route_counts()["dropout"])
 """

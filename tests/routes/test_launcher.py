@@ -39,12 +39,17 @@ def test_runs_a_program_as_python_would(tmp_path, as_module):
     (folder / "train.py").write_text(PROGRAM)
     (folder / "neighbour.py").write_text("NAME = 'found'")
     words = ["-h", "--", "-m", "two words; $HOME"]
-    start = ["-m", "train"] if as_module else ["a folder/train.py"]
+    start = ["--dropout", *(["-m", "train"] if as_module else ["a folder/train.py"])]
     process = run(*start, *words, cwd=folder if as_module else tmp_path)
     assert (process.returncode, process.stdout) == (7, f"{words} found True 1 1\nTrue\n"), (
         process.stderr
     )
     assert process.stderr.splitlines()[-1].split() == ["dropout", "1", "0"]
+
+
+def test_dropout_is_routed_only_on_request(tmp_path):
+    (tmp_path / "drop.py").write_text("import torch; torch.dropout(torch.ones(4), 0.5, True)")
+    assert run("drop.py", "--dropout", cwd=tmp_path).stderr.split()[-3:] == ["dropout", "0", "1"]
 
 
 def test_runs_a_folder(tmp_path):
@@ -63,3 +68,6 @@ def test_failures(tmp_path):
     process = run("missing.py", cwd=tmp_path)
     assert process.returncode == 2
     assert "cannot open 'missing.py'" in process.stderr
+    process = run("--drop", "fails.py", cwd=tmp_path)
+    assert process.returncode == 2
+    assert "unrecognized arguments: --drop" in process.stderr

@@ -4,8 +4,7 @@ import functools
 
 import pytest
 import torch
-from routing import at_any_size, check_unchanged, enabled, outcome, routed_ops
-from support import assert_same_strides
+from routing import at_any_size, check_unchanged, enabled, routed_ops
 from torch.utils import _pytree as pytree
 
 # The name of an OpInfo, and the route that some of its samples must take.
@@ -94,24 +93,3 @@ def test_error_inputs(device):
                     info.op(sample.input, *sample.args, **sample.kwargs)
                 errors += 1
     assert errors > 15
-
-
-@pytest.mark.parametrize("name", DROPOUTS)
-def test_dropouts_differ_only_in_their_masks(device, name):
-    with routed_ops() as routed:
-        for info in infos(f"nn.functional.{name}"):
-            for sample in info.sample_inputs(device, torch.float32, requires_grad=True):
-                for each in (sample, sample.noncontiguous()):
-                    call = functools.partial(run, info.op, each, derive=False)
-                    (expected, *_), expected_warnings = outcome(call)
-                    with enabled():
-                        (actual, *_), actual_warnings = outcome(call)
-                    assert (actual.shape, actual.dtype, actual_warnings) == (
-                        expected.shape,
-                        expected.dtype,
-                        expected_warnings,
-                    )
-                    assert_same_strides(actual, expected)
-                    if each.kwargs.get("p") in (0, 1) or each.kwargs.get("training") is False:
-                        assert torch.equal(actual, expected)
-    assert routed

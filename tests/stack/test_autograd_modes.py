@@ -1,10 +1,12 @@
 """Checkpointing, autocast, inference mode, saved-tensor hooks and torch.func."""
 
+import contextlib
+
 import programs
 import pytest
 import torch
 from programs import value_and_gradient
-from support import assert_same, leaf
+from support import assert_same, leaf, operators_called
 from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -183,3 +185,13 @@ def test_a_sparse_gradient_flows_back(device, name):
         grads.append(torch.autograd.grad(rows.square().sum(), x)[0])
     assert grads[1].is_sparse == (name == "dropout")
     assert_close(grads[1].to_dense(), grads[0])
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_checkpoint_with_a_dispatch_mode_around_one_pass(device, watched):
+    x = torch.ones(512, device=device, requires_grad=True)
+    with operators_called() if watched == "forward" else contextlib.nullcontext():
+        y = checkpoint(tm.dropout, x, use_reentrant=False)
+    with operators_called() if watched == "backward" else contextlib.nullcontext():
+        y.sum().backward()
+    assert_same(x.grad, y)

@@ -144,6 +144,41 @@ def test_export(device, name):
         assert_close(program.module()(*args), programs.ALL[name](*args))
 
 
+def pooled(x, target, source):
+    groups = tm.Groups(target, x.size(0))
+    return tm.aggregate(x, groups, "mean", index=source) + tm.index_add(
+        x, 0, target, tm.take(x, source, 0)
+    )
+
+
+def graph(nodes, width, device):
+    return torch.randn(nodes, width, device=device), *torch.randint(
+        nodes, (2, 3 * nodes), device=device
+    )
+
+
+def test_export_with_sizes_that_have_no_bound(device):
+    nodes, edges, width = map(torch.export.Dim, ["nodes", "edges", "width"])
+    shapes = [{0: nodes, 1: width}, {0: edges}, {0: edges}]
+    exported = torch.export.export(Module(pooled), graph(6, 5, device), dynamic_shapes=shapes)
+    args = graph(11, 40, device)
+    for program in (exported, exported.run_decompositions()):
+        assert_close(program.module()(*args), pooled(*args))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "function", [pooled, lambda x, *_: tm.masked_select(x, x > 0, size=x.size(0))]
+)
+def test_a_jit_trace_refuses_a_size_that_it_fixed(device, function):
+    traced, args = torch.jit.trace(function, graph(6, 5, device)), graph(6, 5, device)
+    for _ in range(3):  # TorchScript optimises a graph once it has run.
+        assert_close(traced(*args), function(*args))
+    with pytest.raises(RuntimeError, match="traced with a size of 6, which is now 4"):
+        traced(*graph(4, 5, device))
+
+
 @pytest.mark.slow
 def test_exported_dropout_draws_anew_in_another_process(tmp_path):
     torch.export.save(torch.export.export(tm.nn.Dropout(), (torch.ones(256),)), tmp_path / "a.pt2")

@@ -27,7 +27,10 @@ def masks(device):
             yield from (selected, tm.nonzero(x), tm.nonzero_static(mask.flatten(), size=2000))
             yield from (tm.masked_fill(x, mask, 1), tm.masked_fill(x, tm.PackedMask(mask[0]), 1))
             yield tm.masked_scatter(x, mask, selected, check=False)
-            yield tm.masked_scatter_(x.clone(), packed, x)
+            yield from (
+                tm.masked_scatter_(x.clone(), packed, x),
+                tm.masked_fill_(x.clone(), mask, 1),
+            )
             yield tm.unmask([packed, ~mask], [selected, tm.compress(x, ~mask)])
             yield tm.decompress(tm.compress(x, mask[:, 0], size=5), mask[:, 0])
             yield tm.decompress(tm.compress(x, mask[0], 1), mask[0], 1)
@@ -62,17 +65,20 @@ def sums(device):
                 yield torch.autograd.grad(rows, weight, grad)[0]
 
 
+REDUCTIONS = [(5, 50, 8), (9001, 7, 1), (4001, 9, 12), (3001, 50, 37), (300, 50, 1024)]
+
+
+def small_integers(count, size, width, dtype, device):
+    """Their sums are exact in any order, so one lost term shows."""
+    ids = (size ** torch.rand(count)).long().to(device) - 1
+    x, rows = (torch.randint(-2, 3, (n, width)).to(device, dtype) for n in (size, count))
+    return x, rows, ids
+
+
 def reductions(device):
     for dtype in (torch.bfloat16, torch.float32, torch.float64, torch.int32):
-        for count, size, width in [
-            (5, 50, 8),
-            (9001, 7, 1),
-            (4001, 9, 12),
-            (3001, 50, 37),
-            (300, 50, 1024),
-        ]:
-            ids = (size ** torch.rand(count)).long().to(device) - 1
-            x, rows = (torch.randint(-2, 3, (n, width)).to(device, dtype) for n in (size, count))
+        for count, size, width in REDUCTIONS:
+            x, rows, ids = small_integers(count, size, width, dtype, device)
             yield from (tm.index_add(x, 0, ids, rows), tm.index_copy(x, 0, ids, rows))
             yield tm.scatter_reduce(x, 0, ids[:, None].expand_as(rows), rows, "amin")
             yield tm.aggregate(
@@ -81,16 +87,26 @@ def reductions(device):
             yield tm.masked_put(rows, rows > 0, rows[rows > 0], accumulate=True)
             yield tm.masked_put(rows, ids > 2, x[0], accumulate=True)
             yield tm.gather(rows, 1, torch.randint(width, (count, 2)).to(device))
-            if not dtype.is_floating_point:
-                continue
-            weights = torch.randint(-1, 2, (count,)).to(device, dtype).requires_grad_()
-            for values, index in [(rows, None), (x, ids.flip(0))]:
-                for reduce in ("sum", "amax"):
-                    inputs = values.requires_grad_(), weights
-                    y = tm.aggregate(
-                        values, tm.Groups(ids, size), reduce, index=index, weights=weights
-                    )
-                    yield from (y.detach(), *torch.autograd.grad(y, inputs, x))
+            yield tm.index_add_(x.clone(), 0, ids, rows)
+            yield tm.index_add_(LAYOUTS["permuted"](x), 0, ids[:3], rows[:3])
+            yield tm.scatter_reduce_(x.clone(), 0, ids[:, None].expand_as(rows), rows, "amax")
+            yield tm.masked_put_(rows.clone(), rows > 0, 1, accumulate=True)
+            if dtype.is_floating_point:
+                yield from weighted(x, rows, ids, "sum")
+
+
+def shared_gradients(device):
+    for dtype in (torch.bfloat16, torch.float32, torch.float64):
+        for count, size, width in REDUCTIONS:
+            yield from weighted(*small_integers(count, size, width, dtype, device), "amax")
+
+
+def weighted(x, rows, ids, reduce):
+    weights = torch.randint(-1, 2, ids.shape).to(x).requires_grad_()
+    for values, index in [(rows, None), (x, ids.flip(0))]:
+        inputs = values.requires_grad_(), weights
+        y = tm.aggregate(values, tm.Groups(ids, len(x)), reduce, index=index, weights=weights)
+        yield from (y.detach(), *torch.autograd.grad(y, inputs, x))
 
 
 def limited_norms(device):
@@ -130,7 +146,17 @@ def products(device):
             yield from (y.detach(), *torch.autograd.grad(y, inputs, x))
 
 
-FAMILIES = [masks, gathers, sums, reductions, limited_norms, sorted_ids, dropouts, products]
+FAMILIES = [
+    masks,
+    gathers,
+    sums,
+    reductions,
+    shared_gradients,
+    limited_norms,
+    sorted_ids,
+    dropouts,
+    products,
+]
 
 
 def results(family, device):
@@ -141,8 +167,12 @@ def results(family, device):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cuda_agrees_with_the_cpu(family):
     for actual, expected in zip(results(family, "cuda"), results(family, "cpu"), strict=True):
-        if family in (products, reductions) and actual.is_floating_point():
+        if family is products:
             assert_close(actual, expected, rtol=0, atol=float(expected.abs().max()) / 64)
+        elif family is shared_gradients:  # Their terms are fractions, so their sums round.
+            assert_close(actual, expected, rtol=2 * torch.finfo(actual.dtype).eps, atol=1e-4)
+        elif family is reductions:  # A zero may have either sign.
+            assert_close(actual, expected, rtol=0, atol=0)
         else:
             assert_same(actual, expected)
 

@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import builtins
+import itertools
 import multiprocessing
 import os
 import pkgutil
@@ -20,35 +21,39 @@ from torchmask._integrations.routes import enable, route_counts
 def run(words: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m torchmask run",
-        usage="%(prog)s [-m] program [its arguments]",
+        usage="%(prog)s [--dropout] [-m] program [its arguments]",
         description="Runs a program under torchmask.enable(), then prints what was routed.",
+        allow_abbrev=False,
     )
+    parser.add_argument("--dropout", action="store_true", help="route dropout too")
     parser.add_argument("-m", action="store_true", help="the program is a module")
     parser.add_argument("program", help="a script, or with -m a module")
-    own = 2 if words[:1] == ["-m"] else 1
+    # No option takes a value, so the first other word is the program, and the rest are its own.
+    own = 1 + len(list(itertools.takewhile(lambda word: word.startswith("-"), words)))
     options = parser.parse_args(words[:own])
     if not options.m and not os.path.exists(options.program):
         parser.error(f"cannot open {options.program!r}: no such file")
     try:
-        enable()
+        switch = _Switch(options.dropout)
     except BuildError as error:
         sys.exit(str(error))
 
     atexit.register(_report, os.getpid())  # That is after the program's threads have ended.
     # A Process carries this dict to its child, however that is started.
-    multiprocessing.current_process()._config["torchmask"] = _EnablesWhenUnpickled()  # type: ignore[attr-defined]
+    multiprocessing.current_process()._config["torchmask"] = switch  # type: ignore[attr-defined]
     sys.argv = [options.program, *words[own:]]
     _run_as_main(options.program, options.m)
 
 
-class _EnablesWhenUnpickled:
+class _Switch:
+    """Enables the routes in the process that makes it, and in each that unpickles it."""
+
+    def __init__(self, dropout: bool) -> None:
+        self._dropout = dropout
+        enable(dropout=dropout)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _enable_in_child, ()
-
-
-def _enable_in_child() -> _EnablesWhenUnpickled:
-    enable()
-    return _EnablesWhenUnpickled()
+        return _Switch, (self._dropout,)
 
 
 def _run_as_main(program: str, is_module: bool) -> None:

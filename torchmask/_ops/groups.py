@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 
 from torchmask._runtime.dispatch import call_for_pair
 
@@ -17,7 +18,7 @@ class Groups:
 
     def __init__(self, ids: Tensor, size: int, *, check: bool = True) -> None:
         # The sort is the offsets and then, unless the members are in order, the order and its ids.
-        self._ids, self._sort = call_for_pair("Groups", ids, size, check)
+        self._ids, self._sort = call_for_pair("Groups", ids, size, is_exporting(), check)
         self._is_in_order = False
 
     @classmethod
@@ -28,7 +29,9 @@ class Groups:
     @classmethod
     def _from_offsets(cls, function: str, offsets: Tensor, length: int, check: bool) -> "Groups":
         groups = cls.__new__(cls)
-        groups._ids, groups._sort = call_for_pair("from_offsets", offsets, length, check, function)
+        groups._ids, groups._sort = call_for_pair(
+            "from_offsets", offsets, length, is_exporting(), check, function
+        )
         groups._is_in_order = True
         return groups
 

@@ -7,6 +7,7 @@ import torch
 from torch import Generator, Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from torchmask._runtime.seeds import draw_seed
 from torchmask._runtime.type_checks import check_tensor
 
 Seed = int | Tensor
@@ -57,7 +58,7 @@ def explicit_seed(
         return seed_tensor(function, seed, input.device if compiling else "cpu")
     if compiling and _memory_budget() < 1:
         source = input if generator is None else generator
-        seed = torch.randint(-(2**63), 2**63 - 1, (), generator=generator, device=source.device)
+        seed = draw_seed(source.device, generator)
         torch._dynamo.graph_break(
             msg="Under an activation_memory_budget below 1, backward may draw a seed again, so "
             "dropout's must come from outside its graph. For one graph, pass seed= as an input."

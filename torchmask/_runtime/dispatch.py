@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchmask._runtime.loading import find_operator
+from torchmask._runtime.tracing import pin_traced_sizes
 from torchmask._runtime.type_checks import check_against_schema
 
 # Arguments of these types cannot be or hold a DTensor.
@@ -21,6 +22,8 @@ _ORDINARY = frozenset(
 def call(name: str, *args: Any) -> Tensor:
     if not is_dynamo_compiling() and _ORDINARY.issuperset(map(type, args)):
         operator = bare_operator(name)
+        if torch._C._get_tracing_state():
+            pin_traced_sizes(find_operator(name)._schema, args)
     elif any(type(arg) not in _ORDINARY and _holds_dtensor(arg) for arg in args):
         from torchmask._runtime import distributed
 

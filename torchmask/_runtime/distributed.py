@@ -5,13 +5,11 @@ that fuse it with others are taken apart. The rest work on replicas.
 """
 
 import functools
-import hashlib
-import weakref
 from collections.abc import Callable
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
 from torch import Generator, Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -19,11 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils import _pytree as pytree
 
 from torchmask._runtime.loading import find_operator
-
-# By identity: equal meshes may belong to process groups of different lifetimes.
-_checked_meshes: weakref.WeakValueDictionary[tuple[int, int], DeviceMesh] = (
-    weakref.WeakValueDictionary()
-)
+from torchmask._runtime.seeds import draw_seed
 
 
 def call(name: str, *args: Any) -> Tensor:
@@ -72,7 +66,7 @@ def _dropout(
         return _call_locally("dropout", input, p, shared_dims, alpha, seed, generator)
     mesh = input.device_mesh
     if seed is None:
-        _check_generators_agree(mesh, generator)
+        seed, generator = _shared_seed(mesh, generator), None
 
     # A plain Shard is a box of the whole. Partial sums and strided shards are not.
     boxes = [place if type(place) is Shard else Replicate() for place in input.placements]
@@ -145,26 +139,10 @@ _ON_SHARDS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-@torch.compiler.assume_constant_result
-def _check_generators_agree(mesh: DeviceMesh, generator: Generator | None) -> None:
-    """Each rank draws its own seed, so each must hold the same state. Asks once a mesh."""
-    mesh = getattr(mesh, "real_obj", mesh)  # The compiler passes a stand-in.
-    key = (id(mesh), id(generator))
-    if key in _checked_meshes:
-        return
-    if generator is not None:
-        state = generator.get_state()
-    else:
-        state = torch.cuda.get_rng_state() if mesh.device_type == "cuda" else torch.get_rng_state()
-    digest = hashlib.sha256(bytes(state.tolist())).digest()
-    own = int.from_bytes(digest[:7], "little")
-    extremes = torch.tensor([own, -own], device=mesh.device_type)
-    for group in mesh.get_all_groups():
-        dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-    if extremes.tolist() != [own, -own]:
-        raise RuntimeError(
-            "dropout: the ranks of this DTensor's mesh have different generator states, so their "
-            "masks would not fit together. Call torch.manual_seed with one value on all of them, "
-            "or pass seed=."
-        )
-    _checked_meshes[key] = mesh
+def _shared_seed(mesh: DeviceMesh, generator: Generator | None) -> Tensor:
+    """Every rank draws, so that generators that agree go on agreeing, and all use the first's."""
+    device = mesh.device_type if generator is None else generator.device
+    seed = draw_seed(device, generator).to(mesh.device_type)
+    for mesh_dim in range(mesh.ndim):
+        seed = collectives.wait_tensor(collectives.broadcast(seed, 0, (mesh, mesh_dim)))
+    return seed

@@ -1,19 +1,24 @@
-"""Lets `torch.fx.symbolic_trace` record a public function as one call, as it does torch's."""
+"""What `torch.fx.symbolic_trace` and `torch.jit.trace` need in order to record a call."""
 
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.overrides import has_torch_function
 from torch.utils import _pytree as pytree
 
+from torchmask._runtime.type_checks import kind_of
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def traceable(function: _Function) -> _Function:
+    """Lets FX record a public function as one call, as it does torch's."""
+
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values()) if kwargs else args
@@ -27,3 +32,13 @@ def traceable(function: _Function) -> _Function:
 
     wrapper.__module__ = "torchmask"  # The name under which a traced graph calls it.
     return cast(_Function, wrapper)
+
+
+def pin_traced_sizes(schema: torch.FunctionSchema, args: tuple[Any, ...]) -> None:
+    """`jit.trace` follows a size as a tensor, but gives an operator its value as a constant. So the
+    trace also gets a check that the size still has that value."""
+    for parameter, arg in zip(schema.arguments, args, strict=False):
+        if kind_of(parameter) in ("int", "List[int"):
+            for size in arg if isinstance(arg, list | tuple) else [arg]:
+                if isinstance(size, Tensor):
+                    torch.ops.torchmask._check_traced_size(size, size.__index__(), schema.name)

@@ -1,5 +1,6 @@
 """TypeErrors that name the argument."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,11 +12,17 @@ def check_tensor(function: str, name: str, value: object) -> None:
         raise TypeError(f"{function}: {name} must be a tensor, not {type(value).__name__}")
 
 
+def kind_of(parameter: torch.Argument) -> str:
+    """Such as "Tensor", "int" or "List[int", optional or not. `type` would call a dtype an int."""
+    kind = str(parameter.real_type).replace("Optional[", "").replace("SymInt", "int")
+    return kind.rstrip("]")
+
+
 def check_against_schema(schema: torch.FunctionSchema, args: tuple[Any, ...]) -> None:
     """The dispatcher reports a wrong type as a RuntimeError, and torch's functions a TypeError."""
     function = schema.name.removeprefix("torchmask::")
     for parameter, arg in zip(schema.arguments, args, strict=False):
-        kind = str(parameter.type).replace("Optional[", "").rstrip("]")
+        kind = kind_of(parameter)
         if arg is None and isinstance(parameter.type, torch.OptionalType):
             continue
         if kind == "Tensor":
@@ -28,5 +35,5 @@ def check_against_schema(schema: torch.FunctionSchema, args: tuple[Any, ...]) ->
             raise ValueError(
                 f"{function}: {parameter.name} must be a string, not {arg!r}"
             ) from None
-        elif kind == "List[int" and not isinstance(arg, list | tuple):
+        elif kind == "List[int" and not isinstance(arg, Sequence):
             raise TypeError(f"{function}: {parameter.name} must be a tuple, not {arg!r}") from None

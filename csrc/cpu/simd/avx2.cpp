@@ -133,10 +133,10 @@ TM_AVX2 void positions(const uint64_t* bits, int n, int count, int64_t first, in
     const uint8_t own = bits_from(bits, i);
     const __m256i origin = _mm256_set1_epi64x(first + i);
     stream_ahead(out + done);
-    for (int half = 0; half < 8; half += 4) {
-      const __m256i lanes = _mm256_cvtepi8_epi64(_mm_loadu_si32(kCompress[own].data() + half));
-      store256(out + done + half, _mm256_add_epi64(origin, lanes));
-    }
+    const __m128i lanes = _mm_loadu_si64(kCompress[own].data());
+    store256(out + done, _mm256_add_epi64(origin, _mm256_cvtepi8_epi64(lanes)));
+    store256(out + done + 4,
+             _mm256_add_epi64(origin, _mm256_cvtepi8_epi64(_mm_srli_si128(lanes, 4))));
     done += popcount(own);
   }
   for (; done < count; ++i) {

@@ -108,6 +108,14 @@ TM_AVX512 void blend(T value, const T* base, const uint64_t* bits, int n, T* out
   }
 }
 
+template <class T>
+TM_AVX512 void store_where(const T* in, const uint64_t* bits, int n, T* out) {
+  for (int i = 0; i < n; i += kStep<T>) {
+    stream_ahead(out + i);
+    Lanes<T>::store(step_bits<T>(bits, i), out + i, load(in + i, in + n));
+  }
+}
+
 TM_AVX512 void positions(const uint64_t* bits, int n, int count, int64_t first, int64_t* out) {
   if (generic::is_sparse(count, n)) return generic::positions(bits, n, count, first, out);
   __m512i places = _mm512_set1_epi64(first) + _mm512_setr_epi64(0, 1, 2, 3, 4, 5, 6, 7);
@@ -223,7 +231,7 @@ TM_AVX512 void narrow_bfloat16(const float* in, int n, uint16_t* out) {
 
 template <class T>
 void use_lanes(Simd& table) {
-  std::get<Moves<T>>(table.moves) = {pack<T>, compress<T>, expand<T>, blend<T>};
+  std::get<Moves<T>>(table.moves) = {pack<T>, compress<T>, expand<T>, blend<T>, store_where<T>};
 }
 
 }  // namespace

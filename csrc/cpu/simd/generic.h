@@ -93,6 +93,18 @@ inline void blend(T value, const T* base, const uint64_t* bits, int n, T* out) {
   map_by_bit(base, bits, n, out, [=](T old, int32_t bit) { return choose(bit, value, old); });
 }
 
+template <class T>
+inline void store_where(const T* in, const uint64_t* bits, int n, T* out) {
+  for (int first = 0; first < n; first += 64, in += 64, out += 64, ++bits) {
+    stream_ahead<64>(out);
+    if (~*bits) {
+      for_each_set(bits, 64, [&](int i) { out[i] = in[i]; });
+    } else {
+      std::copy_n(in, 64, out);
+    }
+  }
+}
+
 inline void positions(const uint64_t* bits, int n, int, int64_t first, int64_t* out) {
   for_each_set(bits, n, [&](int i) { *out++ = first + i; });
 }
@@ -198,7 +210,7 @@ Conversions conversions_for() {
 template <template <auto> class Compiled, class T>
 Moves<T> moves_for() {
   return {Compiled<pack<T>>::call, Compiled<compress<T>>::call, Compiled<expand<T>>::call,
-          Compiled<blend<T>>::call};
+          Compiled<blend<T>>::call, Compiled<store_where<T>>::call};
 }
 
 template <template <auto> class Compiled>

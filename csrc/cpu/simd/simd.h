@@ -24,6 +24,8 @@ struct Moves {
   void (*expand)(const T* values, const T* base, const uint64_t* bits, int n, int count, T* out);
   // out = bit ? value : base. `base` may be `out`.
   void (*blend)(T value, const T* base, const uint64_t* bits, int n, T* out);
+  // out = in where the bit is set. Unlike the two above, it stores to no other element of `out`.
+  void (*store_where)(const T* in, const uint64_t* bits, int n, T* out);
 };
 
 // What dropout does to a kept and to a dropped element.

@@ -82,7 +82,8 @@ class Tile {
       }
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
-        if (offsets[u] == kNowhere<Int>) continue;
+        if (offsets[u] == kNowhere<Int> || (job_.in_place && counts_[done + u * kWarp] == 0))
+          continue;
         const float value[1] = {result(done + u * kWarp, Type::widen(old[u].get(0)))};
         static_cast<Bits*>(job_.pairs.table)[offsets[u]] = narrow<Type>(value).get(0);
       }

@@ -58,7 +58,7 @@ __global__ __launch_bounds__(kThreads) void enter_members_kernel(const LastOfEac
 
 __global__ __launch_bounds__(kThreads) void keep_last_kernel(const job::KeepLast job) {
   const int64_t member = grid_thread();
-  if (member < job.table.members) job.output.set(member, job.table.id_if_last(member));
+  if (member < job.table.members) job.write(member);
 }
 
 }  // namespace

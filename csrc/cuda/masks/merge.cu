@@ -86,15 +86,13 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(
   const int length = overlap(first, kSlice<T>, op.numel);
   const int64_t origin = o * op.numel + first;
   Vec<T> merged[kVectors];
-  uint32_t unchanged = 0;
 #pragma unroll
   for (int u = 0; u < kVectors; ++u) {
     const int offset = (u * kWarp + lane()) * N;
     const uint32_t bits =
         from_lane(covered, trues[0].owner(first, offset)) >> (offset % 32) & low_bits(N);
-    if (in_place && bits == 0) {
-      unchanged |= 1u << u;
-    } else if (!op.background.data) {
+    if (in_place && bits == 0) continue;
+    if (!op.background.data) {
       merged[u] = Vec<T>::all(element_of<T>(op.constant));
     } else if (Write::kReadsBackground || bits != low_bits(N)) {
       merged[u] = op.background.load(origin + offset, greater(0, lesser(N, length - offset)));
@@ -123,8 +121,22 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(
       const T value = stage[(owners[e] >> 16) + __popc(owners[e] & low_bits(e))];
       merged[u].set(e, Write::apply(merged[u].get(e), value));
     }
-    const int valid = unchanged >> u & 1 ? 0 : greater(0, lesser(N, length - offset));
-    op.output.store(origin + offset, valid, merged[u]);
+    if (!in_place)
+      op.output.store(origin + offset, greater(0, lesser(N, length - offset)), merged[u]);
+  }
+  if (!in_place) return;
+
+  // Another stream may be writing the other elements, so only the trues are stored. The vectors
+  // pass through the stage, so that lanes take adjacent elements and each sector is written only
+  // once.
+  __syncwarp();
+#pragma unroll
+  for (int u = 0; u < kVectors; ++u) merged[u].store_aligned(stage + (u * kWarp + lane()) * N);
+  __syncwarp();
+#pragma unroll 8
+  for (int offset = 0; offset < kSlice<T>; offset += kWarp) {
+    if (from_lane(covered, trues[0].owner(first, offset)) >> lane() & 1)
+      op.output[origin + offset + lane()] = stage[offset + lane()];
   }
 }
 

@@ -13,8 +13,8 @@ ShapeVector stream_strides(const char* op, Shape shape, at::IntArrayRef shared_d
   const int64_t dims = shape.size();
   c10::SmallVector<bool, 8> shared(dims, false);
   for (const int64_t dim : shared_dims) {
-    TORCH_CHECK_INDEX(dim >= -dims && dim < dims, op, ": shared_dims must lie in [", -dims, ", ",
-                      dims, ") for shape ", shape, ", but has ", dim);
+    TM_CHECK_INDEX(dim >= -dims && dim < dims, op, ": shared_dims must lie in [", -dims, ", ", dims,
+                   ") for shape ", shape, ", but has ", dim);
     shared[dim < 0 ? dim + dims : dim] = true;
   }
   ShapeVector strides(dims, 0);
@@ -60,8 +60,9 @@ Tensor dropout(const Tensor& input, double p, at::IntArrayRef shared_dims, bool 
 void dropout_(const Tensor& input, double p, at::IntArrayRef shared_dims, bool alpha,
               const OptionalTensor& given_seed, OptionalGenerator generator) {
   const DropoutPlan plan = plan_for(input, p, shared_dims, alpha);
-  const bool direct = can_write_directly("dropout", input, given_seed.value_or(Tensor()));
-  const Tensor seed = seed_for(input, given_seed, generator);
+  Tensor seed = given_seed.value_or(Tensor());
+  const bool direct = prepare_to_write("dropout", input, {&seed});
+  seed = seed_for(input, if_defined(seed), generator);
   if (direct) return apply_dropout_in_place(input, seed, plan);
   input.copy_(apply_dropout(input, {}, {}, seed, plan, input.scalar_type()));
 }
@@ -86,8 +87,8 @@ Tensor dropout_add(const Tensor& input, const Tensor& residual, const OptionalTe
   const auto admit = [&](const char* name, const Tensor& addend) {
     check_dense(op, name, addend);
     if (addend.dim() > 0 || !addend.is_cpu()) check_same_device(op, name, addend, input);
-    TORCH_CHECK(!addend.is_complex(), op, ": ", name, " must be real, but has dtype ",
-                addend.scalar_type());
+    TM_CHECK(!addend.is_complex(), op, ": ", name, " must be real, but has dtype ",
+             addend.scalar_type());
     types = at::native::update_result_type_state(addend, types);
   };
   admit("residual", residual);

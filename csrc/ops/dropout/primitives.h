@@ -24,7 +24,7 @@ struct DropoutPlan {
 Tensor apply_dropout(const Tensor& input, const Tensor& bias, const Tensor& residual,
                      const Tensor& seed, const DropoutPlan& plan, ScalarType dtype);
 
-// For a target that can_write_directly.
+// For a target that prepare_to_write has accepted.
 void apply_dropout_in_place(const Tensor& target, const Tensor& seed, const DropoutPlan& plan);
 
 // With an undefined seed, the rule keeps every element.

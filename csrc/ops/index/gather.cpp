@@ -18,8 +18,8 @@ bool is_heavy(const Gpu& gpu, uint64_t output_bytes, int64_t indices) {
 }
 
 void check_not_empty(const Indices& indices, std::string_view op) {
-  TORCH_CHECK_INDEX(indices.count == 0 || indices.rows > 0 || indices.mode == IndexMode::kFill, op,
-                    ": cannot take from an empty axis");
+  TM_CHECK_INDEX(indices.count == 0 || indices.rows > 0 || indices.mode == IndexMode::kFill, op,
+                 ": cannot take from an empty axis");
 }
 
 Tensor resolve_kernel(const Tensor& index, SymInt length, int64_t mode, bool check,

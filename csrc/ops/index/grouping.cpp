@@ -37,26 +37,27 @@ Tensor to_ids_kernel(const Tensor& index, Shape block, OptionalDim along, int64_
 std::tuple<Tensor, Tensor> group_by_ids_kernel(const Tensor& index, SymInt size, ScalarType dtype,
                                                bool check) {
   const c10::InferenceMode off(false);  // A Groups may outlive the mode, and then be saved.
-  const Tensor sort = allocate(size + 1 + 2 * index.sym_numel(), index.options().dtype(dtype));
+  const ScalarType narrowest = index.is_meta() ? dtype : id_dtype(index.numel(), size);
+  const Tensor sort = allocate(size + 1 + 2 * index.sym_numel(), index.options().dtype(narrowest));
   if (sort.is_meta()) return {allocate(index.sym_numel(), sort.options()), sort};
   const Backend backend(index.device());
   const int64_t groups = size.expect_int();
   const CheckedIndices checked(backend, index, groups, {}, IndexMode::kRaiseUnlessNoRow, check);
-  const Tensor ids = checked.to_ids(dtype);
+  const Tensor ids = checked.to_ids(narrowest);
   checked.raise_if_bad("Groups", [&] { sort_into(backend, ids, groups, sort, groups + 1); });
-  return {ids, sort};
+  return dtype == narrowest ? std::tuple(ids, sort) : std::tuple(ids.to(dtype), sort.to(dtype));
 }
 
 // Finds the first fault on the host, since the speed of an error does not matter.
 void raise_for_offsets(std::string_view op, const Tensor& given, int64_t members) {
   const Tensor host = given.cpu();
   const Integers offsets = integers_of(host);
-  TORCH_CHECK(offsets[0] == 0, op, ": offsets[0] must be 0, but is ", offsets[0]);
+  TM_CHECK(offsets[0] == 0, op, ": offsets[0] must be 0, but is ", offsets[0]);
   for (int64_t g = 1; g < host.numel(); ++g) {
-    TORCH_CHECK(offsets[g] >= offsets[g - 1], op, ": offsets must not fall, but offsets[", g,
-                "] is ", offsets[g], ", after ", offsets[g - 1]);
-    TORCH_CHECK(offsets[g] <= members, op, ": offsets[", g, "] is ", offsets[g],
-                ", past the end of the ", members, " members");
+    TM_CHECK(offsets[g] >= offsets[g - 1], op, ": offsets must not fall, but offsets[", g, "] is ",
+             offsets[g], ", after ", offsets[g - 1]);
+    TM_CHECK(offsets[g] <= members, op, ": offsets[", g, "] is ", offsets[g],
+             ", past the end of the ", members, " members");
   }
 }
 

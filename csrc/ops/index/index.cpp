@@ -7,9 +7,9 @@ Tensor prepare_index(const char* op, const char* name, const Tensor& index, cons
   check_dense(op, name, index);
   const ScalarType dtype = index.scalar_type();
   const bool floating = at::isFloatingType(dtype);
-  TORCH_CHECK(at::isIntegralType(dtype, /*includeBool=*/false) || (floating && may_float), op, ": ",
-              name, " must have an integer dtype", may_float ? " or a floating one" : "",
-              ", but has ", dtype);
+  TM_CHECK(at::isIntegralType(dtype, /*includeBool=*/false) || (floating && may_float), op, ": ",
+           name, " must have an integer dtype", may_float ? " or a floating one" : "", ", but has ",
+           dtype);
   const bool upload = index.is_cpu() && !data.is_cpu();
   if (!upload) check_same_device(op, name, index, data);
   const ScalarType wanted = floating                                    ? at::kDouble
@@ -31,8 +31,8 @@ Lookup::Lookup(const char* op, const char* name, const Tensor& given, const Tens
 
 int64_t wrap_dim(const char* op, const Tensor& input, int64_t dim) {
   const int64_t dims = greater<int64_t>(1, input.dim());
-  TORCH_CHECK_INDEX(dim >= -dims && dim < dims, op, ": dim must lie in [", -dims, ", ", dims,
-                    ") for an input of shape ", input.sym_sizes(), ", but is ", dim);
+  TM_CHECK_INDEX(dim >= -dims && dim < dims, op, ": dim must lie in [", -dims, ", ", dims,
+                 ") for an input of shape ", input.sym_sizes(), ", but is ", dim);
   return dim < 0 ? dim + dims : dim;
 }
 
@@ -83,10 +83,10 @@ std::optional<std::string> CheckedIndices::find_bad_index(
 
 void CheckedIndices::raise_if_bad(std::string_view op, c10::function_ref<void()> meanwhile) const {
   const auto bad = find_bad_index(meanwhile);
-  TORCH_CHECK_INDEX(!bad || indices.mode != IndexMode::kRaiseUnlessNoRow, op, ": id ", *bad,
-                    " is neither -1 nor one of ", indices.axis.value(), " groups");
-  TORCH_CHECK_INDEX(!bad, op, ": index ", *bad, " is out of range for an axis of length ",
-                    indices.axis.value());
+  TM_CHECK_INDEX(!bad || indices.mode != IndexMode::kRaiseUnlessNoRow, op, ": id ", *bad,
+                 " is neither -1 nor one of ", indices.axis.value(), " groups");
+  TM_CHECK_INDEX(!bad, op, ": index ", *bad, " is out of range for an axis of length ",
+                 indices.axis.value());
 }
 
 void CheckedIndices::check_all(std::string_view op, c10::function_ref<void()> meanwhile) const {
@@ -121,7 +121,9 @@ Tensor CheckedIndices::to_ids(ScalarType dtype) const {
 }
 
 ScalarType id_dtype(const SymInt& members, const SymInt& size) {
-  const auto fits = [](const SymInt& n) { return TORCH_GUARD_OR_FALSE(n.sym_lt(INT32_MAX)); };
+  const auto fits = [](const SymInt& n) {
+    return TORCH_STATICALLY_KNOWN_TRUE(n.sym_lt(INT32_MAX));
+  };
   return fits(members) && fits(size) ? at::kInt : at::kLong;
 }
 

@@ -37,14 +37,13 @@ template <bool kInPlace>
 Tensor limit_norms(const Tensor& table, const Tensor& rows, double max_norm, double norm_type) {
   const char* op = "embedding";
   if (surely_equal(rows.sym_numel(), 0)) return kInPlace ? table : table.clone();
-  TORCH_CHECK(table.is_complex() || (table.is_floating_point() && table.element_size() > 1), op,
-              ": max_norm needs a floating-point weight of 16 bits or more, but it has dtype ",
-              table.scalar_type());
+  TM_CHECK(table.is_complex() || (table.is_floating_point() && table.element_size() > 1), op,
+           ": max_norm needs a floating-point weight of 16 bits or more, but it has dtype ",
+           table.scalar_type());
   const SymInt length = table.sym_size(0);
-  const Tensor ids =
-      last_ids(rows, length, kResolved, id_dtype(rows.sym_numel(), length), false, op);
+  Tensor ids = last_ids(rows, length, kResolved, id_dtype(rows.sym_numel(), length), false, op);
   if (!kInPlace) return limited(table, ids, max_norm, norm_type);
-  if (!can_write_directly(op, table, ids))
+  if (!prepare_to_write(op, table, {&ids}))
     return table.copy_(limited(table, ids, max_norm, norm_type));
   mark_changed(table);
   run_limit(table, ids, max_norm, norm_type);

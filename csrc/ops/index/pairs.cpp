@@ -78,8 +78,8 @@ Pairs pairs_of(const Tensor& table, const Span& span, const Indices& indices, co
                      [&](const Dim& a, const Dim& b) { return rank(a) < rank(b); });
   }
   for (const Dim& d : innermost_first) {
-    TORCH_CHECK(pairs.add_outer_dim(d.size, d.strides), "torchmask: shape ", members.sizes(),
-                " has more than 2^", Pairs::kMaxDims, " elements");
+    TM_CHECK(pairs.add_outer_dim(d.size, d.strides), "torchmask: shape ", members.sizes(),
+             " has more than 2^", Pairs::kMaxDims, " elements");
   }
   if (pairs.ndim == 0) pairs.sizes[pairs.ndim++] = Divider(1);
   return pairs;

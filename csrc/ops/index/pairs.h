@@ -22,6 +22,10 @@ void gather_into(const Backend& backend, const Tensor& table, const Span& span,
 void put_pairs(const Backend& backend, const Tensor& table, const Span& span,
                const Indices& indices, const Tensor& members);
 
+// As job::KeepLast, for at least one id.
+void keep_last(const Backend& backend, const Tensor& ids, int64_t size, const Tensor& output,
+               const Tensor& last = {});
+
 // As job::FoldPairs.
 void fold_pairs(const Backend& backend, const Tensor& table, const Span& span,
                 const Indices& indices, const Tensor& members, Reduction reduction);

@@ -96,12 +96,13 @@ extern const Operator<Tensor(const Tensor& base, int64_t dim, const Tensor& ids,
                              const Tensor& values)>
     put_rows;
 
-// These two are for a target that can_write_directly. Only the first has a derivative.
+// These two are for a target that prepare_to_write has accepted.
 void sum_rows_in_place(const Tensor& target, const Tensor& input, const Address& at,
                        bool deterministic, bool check, std::string_view op);
 void put_rows_in_place(const Tensor& target, int64_t dim, const Tensor& ids, const Tensor& values);
 
-// The narrowest dtype for the ids and the sort of these many members and groups.
+// The narrowest dtype for the ids and the sort of these many members and groups. Sizes that a
+// tracer leaves open get int64, since a guard on them would keep a program from being exported.
 ScalarType id_dtype(const SymInt& members, const SymInt& size);
 
 }  // namespace torchmask

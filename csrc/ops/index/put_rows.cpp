@@ -15,15 +15,10 @@ Tensor last_ids_kernel(const Tensor& index, SymInt length, int64_t mode, ScalarT
   Tensor output = allocate(index.sym_numel(), index.options().dtype(dtype));
   if (output.is_meta() || output.numel() == 0) return output;
   const Backend backend(index.device());
-  const int64_t members = output.numel(), size = length.expect_int();
+  const int64_t size = length.expect_int();
   const CheckedIndices checked(backend, index, size, {}, IndexMode(mode), check);
   const Tensor ids = checked.to_ids(dtype);
-  checked.raise_if_bad(op, [&] {
-    const Tensor slots = allocate(SymInt(LastOfEach::capacity_for(members, size)), ids.options());
-    const job::KeepLast job{{members, size, integers_of(ids), integers_of(slots), slots.numel()},
-                            integers_of(output)};
-    backend.run(&job);
-  });
+  checked.raise_if_bad(op, [&] { keep_last(backend, ids, size, output); });
   return output;
 }
 
@@ -39,9 +34,11 @@ Tensor put_rows_kernel(const Tensor& base, int64_t dim, const Tensor& ids, const
   return output;
 }
 
-Tensor put_rows_autograd(const Tensor& base, int64_t dim, const Tensor& ids, const Tensor& values) {
+template <class Forward>
+Tensor with_put_derivatives(const Tensor& base, int64_t dim, const Tensor& ids,
+                            const Tensor& values, const Forward& forward) {
   return differentiable(
-      "PutRows", {base, values}, ids, [&] { return put_rows(base, dim, ids, values); },
+      "PutRows", {base, values}, ids, forward,
       [&](const Tensors& t) { return put_rows(t[0], dim, ids, t[1]); },
       [dim](const Gradient& g) -> Tensors {
         const Tensor grad = g.of_result(), rows = g.saved[0];
@@ -53,11 +50,29 @@ Tensor put_rows_autograd(const Tensor& base, int64_t dim, const Tensor& ids, con
       });
 }
 
+Tensor put_rows_autograd(const Tensor& base, int64_t dim, const Tensor& ids, const Tensor& values) {
+  return with_put_derivatives(base, dim, ids, values,
+                              [&] { return put_rows(base, dim, ids, values); });
+}
+
 }  // namespace
 
+void keep_last(const Backend& backend, const Tensor& ids, int64_t size, const Tensor& output,
+               const Tensor& last) {
+  const int64_t members = ids.numel();
+  const Tensor slots = allocate(SymInt(LastOfEach::capacity_for(members, size)), ids.options());
+  const job::KeepLast job{{members, size, integers_of(ids), integers_of(slots), slots.numel()},
+                          integers_of(output),
+                          integers_of(last)};
+  backend.run(&job);
+}
+
 void put_rows_in_place(const Tensor& target, int64_t dim, const Tensor& ids, const Tensor& values) {
-  mark_changed(target);
-  put_into(target, dim, ids, values);
+  with_put_derivatives(target, dim, ids, values, [&] {
+    mark_changed(target);
+    put_into(target, dim, ids, values);
+    return target;
+  });
 }
 
 TORCH_LIBRARY_FRAGMENT(torchmask, library) {

@@ -9,7 +9,6 @@
 #include <ATen/ops/ones.h>
 
 #include "../support/autograd.h"
-#include "../support/in_place.h"
 
 namespace torchmask {
 namespace {
@@ -75,17 +74,30 @@ Tensor reduce_kernel(Maybe values, Maybe weights, Maybe base, SymInt size, int64
                            model.options().dtype(values ? dtype : accumulator_of(dtype)));
   if (output.is_meta() || output.numel() == 0) return output;
   const Backend backend(output.device());
-  const auto as_wide_as = [](const Tensor& list, const Tensor& other) {
-    return list.defined() && other.defined() && other.scalar_type() == at::kLong
-               ? list.to(at::kLong)
-               : list;
-  };
   const Side &groups = links.groups, &sources = links.sources;
-  Terms terms(dtype, model.size(0), model.size(2), or_undefined(values),
-              as_wide_as(sources.ids, groups.ids), or_undefined(weights), links.gate);
+  if (dtype == at::kLong && Reduction(reduction) == Reduction::kMean) {
+    const auto sum = [&](const Tensor& terms, const Tensor& start) {
+      const Links own{groups, weights ? Side{} : sources};
+      return reduce_kernel(terms, {}, if_defined(start), size, int64_t(Reduction::kSum),
+                           includes_base, own);
+    };
+    // A product cannot be cut into limbs before it is made.
+    Tensor terms = *values;
+    if (weights && sources.ids.defined())
+      terms = gather_kernel(terms, sources.ids, {}, 1, 1, {}, kResolved, 0, false, "aggregate");
+    return mean_by_limbs(weights ? terms.mul(weights->unsqueeze(1)) : terms, or_undefined(base),
+                         groups.ids.numel(), sum);
+  }
+  // The kernels want lists of one width, and are faster on narrow ones.
+  const int64_t members = groups.ids.defined() ? groups.ids.numel() : output.size(1);
+  const ScalarType narrowest = id_dtype(members, greater(output.size(1), model.size(1)));
+  const auto narrowed = [&](const Tensor& list) {
+    return list.defined() ? list.to(narrowest) : list;
+  };
+  Terms terms(dtype, model.size(0), model.size(2), or_undefined(values), narrowed(sources.ids),
+              or_undefined(weights), links.gate);
   if (groups.ids.defined()) {
-    Grouping grouping(backend, as_wide_as(groups.ids, sources.ids),
-                      as_wide_as(groups.sort, sources.ids), output.size(1));
+    Grouping grouping(backend, narrowed(groups.ids), narrowed(groups.sort), output.size(1));
     if (backend.gpu() && groups.ids.numel() >= backend.gpu()->tuning().uncached_members)
       terms.follow(backend, grouping);
     terms.reduce(backend, grouping, Reduction(reduction), or_undefined(base), includes_base,
@@ -257,29 +269,17 @@ Tensor free_to_change(const Tensor& result, Reduction reduction) {
   return is_saved ? result.clone() : result;
 }
 
-void add_weighted_in_place(const Tensor& target, const Tensor& values, const Tensor& weights,
-                           const Tensor& ids, int64_t size) {
-  if (target.numel() == 0) return;
-  const at::AutoDispatchBelowADInplaceOrView below;
-  const Backend backend(target.device());
-  const Terms terms(target.scalar_type(), values.size(0), values.size(2), values, {}, weights);
-  const Grouping grouping(backend, ids, {}, size);
-  mark_changed(target);
-  terms.reduce(backend, grouping, Reduction::kSum, target, true, target);
-}
-
 Reduction reduction_named(const char* op, std::string_view name, ScalarType dtype) {
-  TORCH_CHECK(name == "sum" || name == "mean" || name == "amax" || name == "amin", op,
-              ": reduce must be one of sum, mean, amax, amin, not '", name, "'");
+  TM_CHECK(name == "sum" || name == "mean" || name == "amax" || name == "amin", op,
+           ": reduce must be one of sum, mean, amax, amin, not '", name, "'");
   const Reduction reduction = name == "sum"    ? Reduction::kSum
                               : name == "mean" ? Reduction::kMean
                               : name == "amax" ? Reduction::kMax
                                                : Reduction::kMin;
-  TORCH_CHECK(is_sum(reduction) || !at::isComplexType(dtype), op, ": complex numbers have no ",
-              name);
+  TM_CHECK(is_sum(reduction) || !at::isComplexType(dtype), op, ": complex numbers have no ", name);
   const bool only_sums = dtype == at::kUInt64 || c10::isFloat8Type(dtype);
-  TORCH_CHECK(reduction == Reduction::kSum || !only_sums, op, ": ", name, " does not take dtype ",
-              dtype, "; convert the values first");
+  TM_CHECK(reduction == Reduction::kSum || !only_sums, op, ": ", name, " does not take dtype ",
+           dtype, "; convert the values first");
   return reduction;
 }
 

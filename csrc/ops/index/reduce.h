@@ -28,10 +28,6 @@ Tensor reduce(const Tensor& values, const Tensor& weights, const Links& links, c
               Reduction reduction = Reduction::kSum, const Tensor& base = {},
               bool includes_base = false);
 
-// For a contiguous target that can_write_directly, of any shape, where no derivative is needed.
-void add_weighted_in_place(const Tensor& target, const Tensor& values, const Tensor& weights,
-                           const Tensor& ids, int64_t size);
-
 // The result of a reduction, or a copy of it if its derivative keeps it, as that of a maximum does.
 Tensor free_to_change(const Tensor& result, Reduction reduction);
 

@@ -5,6 +5,7 @@
 #include <ATen/ops/view_as_real.h>
 
 #include "../../cpu/tuning.h"
+#include "../support/fill_value.h"
 #include "../support/in_place.h"
 #include "pairs.h"
 #include "tiles.h"
@@ -42,11 +43,16 @@ class Reducer : ReduceInto {
 
   void operator()() const {
     if (output.numel() == 0) return checked_.check_all(op_);
+    if (dtype_ == at::kLong && reduction == Reduction::kMean)
+      return in_place_ ? through_copy() : by_limbs();
     if (wants_tiles()) {
-      if (const Tiles tiles(output, at.span, members, reduction, includes_base); tiles.fit())
+      if (const Tiles tiles(output, at.span, members, reduction, includes_base, in_place_);
+          tiles.fit())
         return in_tiles(tiles);
     }
-    skips_sort() ? without_sort() : with_sort();
+    const bool sorts = !skips_sort();
+    if (in_place_ && !can_write_named_rows(sorts)) return through_copy();
+    sorts ? with_sort() : without_sort();
   }
 
  private:
@@ -73,8 +79,7 @@ class Reducer : ReduceInto {
   // Tiles write the whole output just once, but take each term more slowly than an atomic does.
   bool wants_tiles() const {
     if (!backend_.gpu() || sort.defined()) return false;
-    if (!output.is_contiguous() && may_use_atomics())
-      return false;  // Two transposing copies would cost more.
+    if (!output.is_contiguous()) return false;
     const bool atomics_serve = may_use_atomics() && !needs_pass_over_output();
     if (in_place_ ? atomics_serve || touches_few_rows() : atomics_serve && count_ > axis_.length)
       return false;
@@ -98,21 +103,62 @@ class Reducer : ReduceInto {
            (narrow && (!is_sum(reduction) || count_ / axis_.length < tuning.crowded_row));
   }
 
-  // Calls write(results) once the output may be changed, with a contiguous tensor that becomes it.
-  void write_in_place(c10::function_ref<void(const Tensor&)> write) const {
-    const Tensor results =
-        output.is_contiguous() ? output : allocate(output.sym_sizes(), output.options());
+  // Whether the kernels of one way can reduce in place, and leave all other rows alone.
+  bool can_write_named_rows(bool sorts) const {
+    if (reduced_as(dtype_) != dtype_) return false;
+    if (sorts) return output.is_contiguous();
+    return includes_base ? reduction != Reduction::kMean : !needs_pass_over_output();
+  }
+
+  // Reduces out of place, and copies back the rows that the index names. If those are few, the copy
+  // holds only them: one for each member, of which the last with each id gets the result.
+  void through_copy() const {
+    const auto [dim, dims, along] = at.span;
+    const Tensor ids = checked_.to_ids(id_dtype(count_, axis_.length));
+    checked_.raise_if_bad(op_);
+    if (count_ == 0) return mark_changed(output);
+    const int64_t size = lesser(count_, axis_.length);
+    const auto listed = [&](int64_t n) {
+      return replace_dims(output.sym_sizes(), dim, dims, SymInt(n));
+    };
+    Tensor rows = allocate(SymInt(size), ids.options()), slots = ids, old;
+    if (size == axis_.length) {
+      put_pairs(backend_, rows.fill_(kNoRow), {0}, resolved_indices(ids, size), ids);
+      old = output.reshape_symint(listed(size));
+    } else {
+      slots = allocate(SymInt(size), ids.options());
+      keep_last(backend_, ids, axis_.length, rows, slots);
+      old = allocate(listed(size), output.options());
+      gather_into(backend_, output, {dim, dims}, resolved_indices(rows, axis_.length), {}, old);
+    }
+    const Tensor results = allocate(listed(size), output.options());
+    ReduceInto{results,
+               old,
+               members.reshape_symint(listed(count_)),
+               {slots, kResolved, {dim}},
+               reduction,
+               includes_base,
+               deterministic}
+        .run(false, op_);
     mark_changed(output);
-    write(results);
-    if (!results.is_same(output)) output.copy_(results);
+    put_pairs(backend_, output, {dim, dims}, resolved_indices(rows, axis_.length), results);
+  }
+
+  void by_limbs() const {
+    checked_.check_all(op_);
+    output.copy_(
+        mean_by_limbs(members, base, count_, [&](const Tensor& terms, const Tensor& start) {
+          Tensor sums = allocate(output.sym_sizes(), output.options());
+          ReduceInto{sums, start, terms, at, Reduction::kSum, includes_base}.run(false, op_);
+          return sums;
+        }));
   }
 
   void in_tiles(const Tiles& tiles) const {
     if (in_place_) {
       if (checked_.indices.fault) checked_.check_all(op_);
-      write_in_place([&](const Tensor& results) {
-        tiles.fold(backend_, checked_.unreported(), base, results);
-      });
+      mark_changed(output);
+      tiles.fold(backend_, checked_.unreported(), base, output);
     } else {
       tiles.fold(backend_, checked_.indices, base, output);
       checked_.raise_if_bad(op_);
@@ -121,25 +167,38 @@ class Reducer : ReduceInto {
 
   void without_sort() const {
     const ScalarType wide = wide_dtype();
-    // In place, nothing is written until the indices have passed. A small output gathers its terms
-    // in a copy meanwhile, which costs less than a pass over the indices.
-    const bool must_check = in_place_ && checked_.indices.fault;
-    if (wide != dtype_ || (must_check && output.nbytes() < at.index.nbytes() / 2)) {
-      const Tensor results = wide != dtype_ ? allocate_like(output, wide)
-                                            : allocate(output.sym_sizes(), output.options());
+    if (!in_place_) {
+      const Tensor results = wide != dtype_ ? allocate_like(output, wide) : output;
       fold_into(with_base(results), checked_.indices);
-      if (!in_place_) return checked_.raise_if_bad(op_, [&] { output.copy_(results); });
-      checked_.raise_if_bad(op_);
-      mark_changed(output);
-      output.copy_(results);
-    } else if (in_place_) {
-      if (must_check) checked_.check_all(op_);
-      mark_changed(output);
-      fold_into(output, checked_.unreported());
-    } else {
-      fold_into(with_base(output), checked_.indices);
-      checked_.raise_if_bad(op_);
+      return checked_.raise_if_bad(op_, [&] {
+        if (wide != dtype_) output.copy_(results);
+      });
     }
+    // In place, nothing is written until the indices have passed. A small output gathers its terms
+    // apart meanwhile, which costs less than a pass over the indices.
+    const bool must_check = checked_.indices.fault;
+    if (wide != dtype_ || (must_check && includes_base && output.nbytes() < at.index.nbytes() / 2))
+      return through_partials(wide);
+    if (must_check) checked_.check_all(op_);
+    mark_changed(output);
+    fold_into(output, checked_.unreported());
+  }
+
+  void through_partials(ScalarType wide) const {
+    const Tensor partials = allocate_like(output, wide), reals = as_real(partials);
+    // Adding -0.0 changes no number, and a sum of terms has those bits only if all terms do.
+    const Scalar identity = is_sum(reduction) ? Scalar(-0.0) : identity_for(reduction, wide);
+    reals.fill_(identity);
+    fold_into(partials, checked_.indices);
+    checked_.raise_if_bad(op_);
+    mark_changed(output);
+    const job::FoldPartials job{number_of(dtype_),
+                                reduction,
+                                reals.numel(),
+                                reals.const_data_ptr(),
+                                constant_of(identity, reals.scalar_type()),
+                                view_of(as_real(output), memory_order(reals))};
+    backend_.run(&job);
   }
 
   Tensor with_base(const Tensor& results) const {
@@ -192,15 +251,17 @@ class Reducer : ReduceInto {
     const bool is_sorted = checked_.are_known_sorted(ids);
     std::optional<Grouping> grouping;
     Tensor start = base;
-    const auto reduce = [&](const Tensor& results) {
-      terms.reduce(backend_, *grouping, reduction, start, base.defined() && includes_base, results);
+    const auto reduce = [&] {
+      terms.reduce(backend_, *grouping, reduction, start, base.defined() && includes_base, output);
     };
     checked_.raise_if_bad(op_, [&] {
       if (writes_base_first()) start = with_base(output);
       grouping.emplace(backend_, ids, sort, axis_.length, is_sorted);
-      if (!in_place_) reduce(output);
+      if (!in_place_) reduce();
     });
-    if (in_place_) write_in_place(reduce);
+    if (!in_place_) return;
+    mark_changed(output);
+    reduce();
   }
 
   const std::string_view op_;
@@ -216,7 +277,7 @@ class Reducer : ReduceInto {
 
 bool are_narrow(const Tensor& table, const SymInt& row_elements) {
   const SymInt bytes = row_elements * c10::elementSize(reduced_as(table.scalar_type()));
-  return TORCH_GUARD_OR_FALSE(bytes.sym_lt(kUnsortedRowBytes));
+  return TORCH_STATICALLY_KNOWN_TRUE(bytes.sym_lt(kUnsortedRowBytes));
 }
 
 void ReduceInto::run(bool check, std::string_view op) const { Reducer(*this, check, op)(); }

@@ -9,8 +9,8 @@ namespace torchmask {
 bool are_narrow(const Tensor& table, const SymInt& row_elements);
 
 // Reduces the slices of `members` into the rows of `base`, or of zeros, and writes `output`. That
-// is contiguous, or is `base` itself at any strides, and is then unchanged if the index is bad.
-// `sort` is optional, and says that the index is ids.
+// is contiguous, or is `base` itself at any strides. It is then unchanged if the index is bad, and
+// a row that no index names is never written. `sort` is optional, and says that the index is ids.
 struct ReduceInto {
   const Tensor &output, &base, &members;
   const Address& at;

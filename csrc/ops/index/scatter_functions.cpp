@@ -1,5 +1,6 @@
 // The functions that write by an index, and gather, whose index is aligned as the scatters' is.
 #include <ATen/ops/_unsafe_view.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/scalar_tensor.h>
 
 #include "../support/autograd.h"
@@ -52,9 +53,9 @@ void check_fits(const char* op, const Tensor& index, const char* name, const Ten
   for (int64_t d = 0; fits && d < index.dim(); ++d) {
     fits = d == dim || index.sym_size(d).sym_le(tensor.sym_size(d)).expect_true(__FILE__, __LINE__);
   }
-  TORCH_CHECK(fits, op, ": index of shape ", index.sym_sizes(), " must have as many dims as ", name,
-              ", of shape ", tensor.sym_sizes(), ", and be no larger in any",
-              dim < 0 ? "" : c10::str(" but dim ", dim));
+  TM_CHECK(fits, op, ": index of shape ", index.sym_sizes(), " must have as many dims as ", name,
+           ", of shape ", tensor.sym_sizes(), ", and be no larger in any",
+           dim < 0 ? "" : c10::str(" but dim ", dim));
 }
 
 // As in torch, an empty index may have any dims and dtype.
@@ -83,36 +84,29 @@ Tensor gather_aligned(const Tensor& given, int64_t dim, const Tensor& given_inde
 struct Combination {
   std::optional<Reduction> reduction;  // Without one, the last slice replaces the row.
   bool includes_input = true;
-  Tensor alpha;  // Optional: a 0-dim accumulator.
 };
 
 // By the general reduction, whose derivatives make no row for each member.
 Tensor reduce_by_ids(const char* op, const Tensor& input, const Address& at, const Tensor& source,
-                     const Combination& how, bool check, bool in_place) {
+                     const Combination& how, bool check) {
   const auto [dim, dims, along] = at.span;
   const Shape shape = input.sym_sizes(), block = shape.slice(dim, dims);
   const SymInt members = at.index.sym_numel(), size = product(block);
   const SymInt outer = product(shape.slice(0, dim)), inner = product(shape.slice(dim + dims));
   const Tensor ids = to_ids(at.index, block, along, at.mode, id_dtype(members, size), check, op);
   const Tensor values = source.reshape_symint({outer, members, inner});
-  const Tensor weights = how.alpha.defined() ? how.alpha.expand_symint(members) : Tensor();
-  if (in_place) {
-    add_weighted_in_place(input, values, weights, ids, size.expect_int());
-    return input;
-  }
   const Tensor base = input.reshape_symint({outer, size, inner});
   return at::_unsafe_view_symint(
-      reduce(values, weights, {{ids}}, size, *how.reduction, base, how.includes_input), shape);
+      reduce(values, {}, {{ids}}, size, *how.reduction, base, how.includes_input), shape);
 }
 
 // Returns `input` when it has changed that in place.
-Tensor write_rows(const char* op, const Tensor& input, const Address& at, const Tensor& source,
+Tensor write_rows(const char* op, const Tensor& input, Address at, Tensor source,
                   const Combination& how, bool check, bool in_place) {
   const auto [dim, dims, along] = at.span;
-  const bool is_plain_sum =
-      how.reduction == Reduction::kSum && how.includes_input && !how.alpha.defined();
-  const bool direct = in_place && can_write_directly(op, input, {source, at.index}) &&
-                      (is_plain_sum || !requires_grad({input, source}));
+  const bool is_plain_sum = how.reduction == Reduction::kSum && how.includes_input;
+  const bool direct = in_place && prepare_to_write(op, input, {&source, &at.index}) &&
+                      (is_plain_sum || !how.reduction || !requires_grad({input, source}));
   const auto finish = [&](const Tensor& result) { return in_place ? input.copy_(result) : result; };
   if (!how.reduction) {
     const SymInt size = input.sym_size(dim);
@@ -127,11 +121,6 @@ Tensor write_rows(const char* op, const Tensor& input, const Address& at, const 
                   : finish(sum_rows(source, at.index, {}, input, input.sym_sizes(), dim, dims,
                                     along, at.mode, false, check, op));
   }
-  if (how.alpha.defined()) {
-    if (direct && input.is_contiguous())
-      return reduce_by_ids(op, input, at, source, how, check, true);
-    return finish(reduce_by_ids(op, input, at, source, how, check, false));
-  }
   if (direct) {
     const at::AutoDispatchBelowADInplaceOrView below;
     ReduceInto{input, input, source, at, *how.reduction, how.includes_input}.run(check, op);
@@ -141,7 +130,7 @@ Tensor write_rows(const char* op, const Tensor& input, const Address& at, const 
   const bool is_saved = in_place && !is_sum(*how.reduction) && how.includes_input;
   const Tensor base = is_saved ? input.clone() : input;
   if (!are_narrow(input, product(input.sym_sizes().slice(dim + dims))))
-    return finish(reduce_by_ids(op, base, at, source, how, check, false));
+    return finish(reduce_by_ids(op, base, at, source, how, check));
   const Tensor result =
       reduce_rows(source, at.index, base, dim, dims, along, at.mode,
                   static_cast<int64_t>(*how.reduction), how.includes_input, check, op);
@@ -151,9 +140,9 @@ Tensor write_rows(const char* op, const Tensor& input, const Address& at, const 
 void check_source(const char* op, const char* name, const Tensor& source, const Tensor& input) {
   check_dense(op, "input", input);
   check_same_device(op, name, source, input);
-  TORCH_CHECK(source.scalar_type() == input.scalar_type(), op, ": ", name,
-              " must have the input's dtype ", input.scalar_type(), ", but has ",
-              source.scalar_type());
+  TM_CHECK(source.scalar_type() == input.scalar_type(), op, ": ", name,
+           " must have the input's dtype ", input.scalar_type(), ", but has ",
+           source.scalar_type());
 }
 
 Tensor shaped_like(const Tensor& result, const Tensor& input) {
@@ -164,19 +153,29 @@ Tensor write_slices(const char* op, const Tensor& given, int64_t dim, const Tens
                     const Tensor& given_source, const Combination& how, bool check, bool in_place) {
   dim = wrap_dim(op, given, dim);
   check_dense(op, "index", index);
-  TORCH_CHECK_INDEX(index.dim() <= 1, op, ": index must be a vector, but has shape ",
-                    index.sym_sizes());
+  TM_CHECK_INDEX(index.dim() <= 1, op, ": index must be a vector, but has shape ",
+                 index.sym_sizes());
   const Tensor input = with_a_dim(given), source = with_a_dim(given_source);
   const ShapeVector shape = replace_dims(input.sym_sizes(), dim, 1, index.sym_numel());
-  TORCH_CHECK_INDEX(source.dim() == input.dim() && equal(source.sym_size(dim), shape[dim]), op,
-                    ": source must have the input's dims, and a slice along dim ", dim,
-                    " for each of ", index.sym_numel(), " indices, but has shape ",
-                    given_source.sym_sizes());
-  TORCH_CHECK(equal(source.sym_sizes(), shape), op, ": source must have shape ", Shape(shape),
-              ", but has ", given_source.sym_sizes());
+  TM_CHECK_INDEX(source.dim() == input.dim() && equal(source.sym_size(dim), shape[dim]), op,
+                 ": source must have the input's dims, and a slice along dim ", dim,
+                 " for each of ", index.sym_numel(), " indices, but has shape ",
+                 given_source.sym_sizes());
+  TM_CHECK(equal(source.sym_sizes(), shape), op, ": source must have shape ", Shape(shape),
+           ", but has ", given_source.sym_sizes());
   const Address at = vector_address(op, input, dim, with_a_dim(index), check);
   const Tensor result = write_rows(op, input, at, source, how, check, in_place);
   return in_place ? given : shaped_like(result, given);
+}
+
+// As in torch, alpha must fit the dtype, and integers cut it.
+Tensor scaled(const char* op, const Tensor& source, const Scalar& alpha) {
+  FillValue(op, "alpha", alpha, {}, source);
+  const ScalarType dtype = source.scalar_type(), wide = reduced_as(dtype);
+  const ScalarType factor = at::isReducedFloatingType(wide) ? at::kFloat
+                            : dtype == at::kBool            ? dtype
+                                                            : wide;
+  return source.to(wide).mul(at::scalar_tensor(alpha, factor)).to(dtype);
 }
 
 template <bool kInPlace>
@@ -184,17 +183,9 @@ Tensor index_add(const Tensor& input, int64_t dim, const Tensor& index, const Te
                  const Scalar& alpha, bool check) {
   const char* op = kInPlace ? "index_add_" : "index_add";
   check_source(op, "source", source, input);
-  Combination how{Reduction::kSum};
-  if (!alpha.isSymbolic() && alpha.equal(1))
-    return write_slices(op, input, dim, index, source, how, check, kInPlace);
-  // As in torch, alpha must fit the input's dtype, and integers cut it.
-  FillValue(op, "alpha", alpha, {}, input);
-  if (alpha.isComplex() || input.scalar_type() == at::kBool) {
-    const Tensor scaled = source.mul(at::scalar_tensor(alpha, input.options()));
-    return write_slices(op, input, dim, index, scaled, how, check, kInPlace);
-  }
-  how.alpha = at::scalar_tensor(alpha, input.options().dtype(accumulator_of(input.scalar_type())));
-  return write_slices(op, input, dim, index, source, how, check, kInPlace);
+  const bool scales = alpha.isSymbolic() || !alpha.equal(1);
+  return write_slices(op, input, dim, index, scales ? scaled(op, source, alpha) : source,
+                      {Reduction::kSum}, check, kInPlace);
 }
 
 template <bool kInPlace>
@@ -231,7 +222,8 @@ Tensor scatter(const char* op, const Tensor& given, int64_t dim, const Tensor& g
   Tensor result = write_rows(op, region, at, corner(source, index), how, check, false);
   for (int64_t d = 0; d < input.dim(); ++d) {
     if (surely_equal(result.sym_size(d), input.sym_size(d))) continue;
-    result = corner(input, result, d).slice_scatter_symint(result, d, 0, result.sym_size(d));
+    const Tensor rest = corner(input, result, d).slice_symint(d, result.sym_size(d));
+    result = at::cat({result, rest}, d);
   }
   return result.contiguous();
 }

@@ -9,8 +9,8 @@ namespace {
 // torch's take counts a negative index from the end under "raise", and its other gathers refuse it.
 IndexMode mode_named(std::string_view op, std::string_view name) {
   const IndexMode raise = op == "take" ? IndexMode::kRaise : IndexMode::kRaiseIfNegative;
-  TORCH_CHECK_VALUE(name == "raise" || name == "clip" || name == "wrap" || name == "fill", op,
-                    ": mode must be one of raise, clip, wrap, fill, not '", name, "'");
+  TM_CHECK_VALUE(name == "raise" || name == "clip" || name == "wrap" || name == "fill", op,
+                 ": mode must be one of raise, clip, wrap, fill, not '", name, "'");
   return name == "raise"  ? raise
          : name == "clip" ? IndexMode::kClip
          : name == "wrap" ? IndexMode::kWrap
@@ -42,11 +42,11 @@ Tensor index_select(const Tensor& input, int64_t dim, const Tensor& index, bool 
   const char* op = "index_select";
   check_dense(op, "input", input);
   dim = wrap_dim(op, input, dim);
-  TORCH_CHECK_INDEX(index.dim() <= 1, op, ": index must be a vector, but has shape ",
-                    index.sym_sizes());
+  TM_CHECK_INDEX(index.dim() <= 1, op, ": index must be a vector, but has shape ",
+                 index.sym_sizes());
   const int64_t dims = lesser<int64_t>(1, input.dim());
-  TORCH_CHECK(dims == 1 || equal(index.sym_numel(), 1), op,
-              ": a 0-dim input takes exactly one index, but got ", index.sym_numel());
+  TM_CHECK(dims == 1 || equal(index.sym_numel(), 1), op,
+           ": a 0-dim input takes exactly one index, but got ", index.sym_numel());
   const Tensor shaped = index.dim() == dims ? index
                         : dims == 1         ? index.unsqueeze(0)
                                             : index.squeeze(0);

@@ -53,6 +53,29 @@ Number number_of(ScalarType dtype) {
   }
 }
 
+Tensor mean_by_limbs(const Tensor& terms, const Tensor& base, int64_t members,
+                     c10::function_ref<Tensor(const Tensor&, const Tensor&)> sum) {
+  const auto sum_of = [&](const auto& part) {
+    return sum(part(terms), base.defined() ? part(base) : base);
+  };
+  const Tensor counts =
+      sum_of([](const Tensor& t) { return t.new_ones({}).expand(t.sizes()); }).clamp_min_(1);
+  // A step's dividend is below 2 * count * 2^bits, which must fit 63 bits.
+  const int bits = members < 1 << 30 ? 32 : 8;
+  Tensor mean, remainder;
+  for (int shift = 64 - bits; shift >= 0; shift -= bits) {
+    Tensor dividend = sum_of([&](const Tensor& t) {
+      const Tensor shifted = t.bitwise_right_shift(shift);  // The top limb keeps the sign.
+      return mean.defined() ? shifted.bitwise_and_(int64_t{low_bits(bits)}) : shifted;
+    });
+    if (mean.defined()) dividend.add_(remainder.bitwise_left_shift_(bits));
+    const Tensor quotient = dividend.div(counts, "floor");
+    remainder = dividend.remainder(counts);
+    mean = mean.defined() ? mean.bitwise_left_shift_(bits).add_(quotient) : quotient;
+  }
+  return mean;
+}
+
 Terms::Terms(ScalarType dtype, int64_t outer, int64_t inner, const Tensor& values,
              const Tensor& sources, const Tensor& weights, const Gate& gate)
     : given_(dtype), dtype_(reduced_as(dtype)), inner_(inner) {

@@ -12,6 +12,11 @@ ScalarType accumulator_of(ScalarType dtype);
 // For a dtype that is reduced as itself. A complex number is two real ones.
 Number number_of(ScalarType dtype);
 
+// The mean of int64 terms, whose sum may overflow. `sum` reduces one limb of the terms, and of the
+// optional base, at a time, and long division joins the results.
+Tensor mean_by_limbs(const Tensor& terms, const Tensor& base, int64_t members,
+                     c10::function_ref<Tensor(const Tensor& terms, const Tensor& base)> sum);
+
 // As job::Gate. An undefined `by_group` passes everything.
 struct Gate {
   Tensor by_group, by_source, weights;

@@ -6,7 +6,7 @@
 namespace torchmask {
 
 Tiles::Tiles(const Tensor& table, const Span& span, const Tensor& members, Reduction reduction,
-             bool includes_base)
+             bool includes_base, bool in_place)
     : span_(span), members_(members) {
   // kLeastWidth elements of 16 bits fill a 32-byte memory sector. A warp takes about kUsualTerms
   // terms, and up to kMostTerms only if there are kManyTiles to keep the rest of the GPU busy.
@@ -15,6 +15,7 @@ Tiles::Tiles(const Tensor& table, const Span& span, const Tensor& members, Reduc
   const int64_t count = members.numel() / (axis.outer * axis.inner);
   job_.reduction = reduction;
   job_.includes_base = includes_base;
+  job_.in_place = in_place;
   job_.tiles = 0;
   const int64_t columns = job_.kWords / (1 + job_.keeps_counts()) / axis.length;
   const ScalarType dtype = table.scalar_type();

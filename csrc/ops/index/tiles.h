@@ -8,7 +8,7 @@ namespace torchmask {
 class Tiles {
  public:
   Tiles(const Tensor& table, const Span& span, const Tensor& members, Reduction reduction,
-        bool includes_base);
+        bool includes_base, bool in_place);
 
   // Whether the dtype is reduced in float, the axis is short, and no warp would work long alone.
   bool fit() const { return job_.tiles > 0; }

@@ -21,8 +21,8 @@ void check_operand(const char* op, const char* name, const Tensor& tensor, const
 
 void check_same_dtype(const char* op, const char* name, const Tensor& tensor, const char* other,
                       ScalarType dtype, Autocast autocast) {
-  TORCH_CHECK(dtype == autocast || tensor.scalar_type() == dtype, op, ": ", name, " must have ",
-              other, "'s dtype ", dtype, ", but has ", tensor.scalar_type());
+  TM_CHECK(dtype == autocast || tensor.scalar_type() == dtype, op, ": ", name, " must have ", other,
+           "'s dtype ", dtype, ", but has ", tensor.scalar_type());
 }
 
 OptionalTensor seed_if_dropping(const Tensor& input, double p, const OptionalTensor& seed,
@@ -41,10 +41,9 @@ Tensor dropout_linear(const Tensor& input, const Tensor& weight, const OptionalT
         dropout_linear(input, weight.unsqueeze(0), bias, p, autocast, seed, generator);
     return at::_unsafe_view_symint(column, column.sym_sizes().slice(0, column.dim() - 1));
   }
-  TORCH_CHECK(
-      input.dim() >= 1 && weight.dim() == 2 && equal(input.sym_size(-1), weight.sym_size(1)), op,
-      ": input must have shape [..., in] and weight [out, in], but they have ", input.sym_sizes(),
-      " and ", weight.sym_sizes());
+  TM_CHECK(input.dim() >= 1 && weight.dim() == 2 && equal(input.sym_size(-1), weight.sym_size(1)),
+           op, ": input must have shape [..., in] and weight [out, in], but they have ",
+           input.sym_sizes(), " and ", weight.sym_sizes());
   const ScalarType compute = multiplied_as(weight, autocast);
   const auto multiply = [&](const OptionalTensor& row_bias) {
     return dropout_product(input, weight, row_bias, seed_if_dropping(input, p, seed, generator), p,
@@ -69,12 +68,12 @@ class Adapter {
     check_operand(op, "lora_a", a, input);
     check_operand(op, "lora_b", b, input);
     check_same_dtype(op, "lora_b", b, "lora_a", compute_, autocast);
-    TORCH_CHECK(input.dim() >= 1 && a.dim() == 2 && b.dim() == 2 &&
-                    equal(input.sym_size(-1), a.sym_size(1)) && equal(a.sym_size(0), b.sym_size(1)),
-                op,
-                ": input must have shape [..., in], lora_a [rank, in] and lora_b [out, rank], but "
-                "they have ",
-                input.sym_sizes(), ", ", a.sym_sizes(), " and ", b.sym_sizes());
+    TM_CHECK(input.dim() >= 1 && a.dim() == 2 && b.dim() == 2 &&
+                 equal(input.sym_size(-1), a.sym_size(1)) && equal(a.sym_size(0), b.sym_size(1)),
+             op,
+             ": input must have shape [..., in], lora_a [rank, in] and lora_b [out, rank], but "
+             "they have ",
+             input.sym_sizes(), ", ", a.sym_sizes(), " and ", b.sym_sizes());
   }
 
   ShapeVector output_shape() const {
@@ -100,9 +99,9 @@ Tensor lora_linear(const Tensor& input, const Tensor& weight, const OptionalTens
   const char* op = "lora_linear";
   const Adapter adapter(op, input, a, b, autocast);
   check_operand(op, "weight", weight, input);
-  TORCH_CHECK(equal(weight.sym_sizes(), {b.sym_size(0), a.sym_size(1)}), op,
-              ": weight must have shape [out, in], which the adapter makes [", b.sym_size(0), ", ",
-              a.sym_size(1), "], but has ", weight.sym_sizes());
+  TM_CHECK(equal(weight.sym_sizes(), {b.sym_size(0), a.sym_size(1)}), op,
+           ": weight must have shape [out, in], which the adapter makes [", b.sym_size(0), ", ",
+           a.sym_size(1), "], but has ", weight.sym_sizes());
   const ScalarType dtype = multiplied_as(weight, autocast);
   check_same_dtype(op, "input", input, "the weight", dtype, autocast);
   if (bias) {

@@ -22,8 +22,8 @@ bool lists_rows_early(const Tensor& input, const Axis& axis) {
 Tensor positions_kernel(const Tensor& packed, Shape shape, OptionalSize size,
                         std::optional<int64_t> fill, bool row_major) {
   const int dims = shape.size();
-  TORCH_CHECK(dims <= job::Positions::kMaxDims, "nonzero: input may have at most ",
-              job::Positions::kMaxDims, " dims, but has ", dims);
+  TM_CHECK(dims <= job::Positions::kMaxDims, "nonzero: input may have at most ",
+           job::Positions::kMaxDims, " dims, but has ", dims);
   if (!size) size = wait_for_count(packed);
   Tensor output = row_major ? allocate({*size, dims}, packed.options())
                             : allocate_columns(*size, dims, packed.options());

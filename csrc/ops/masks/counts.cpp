@@ -26,15 +26,15 @@ at::DimVector first_uncovered(const Tensor& packed, int64_t masks, at::IntArrayR
 
 void check_enough(int64_t count, int64_t rows, int64_t inner) {
   if (count <= rows || inner == 0) return;
-  TORCH_CHECK(inner != 1, "masked_scatter: the mask selects ", count,
-              " elements, but source has only ", rows);
-  TORCH_CHECK(false, "masked_scatter: the mask selects ", count, " rows of ", inner,
-              " elements, but source fills only ", rows);
+  TM_CHECK(inner != 1, "masked_scatter: the mask selects ", count,
+           " elements, but source has only ", rows);
+  TM_CHECK(false, "masked_scatter: the mask selects ", count, " rows of ", inner,
+           " elements, but source fills only ", rows);
 }
 
 void check_one_each(int64_t count, int64_t rows) {
-  TORCH_CHECK(count == rows, "masked_put: the mask selects ", count,
-              " slices, so values must have that many or one, but has ", rows);
+  TM_CHECK(count == rows, "masked_put: the mask selects ", count,
+           " slices, so values must have that many or one, but has ", rows);
 }
 
 void enforce_counts(const Backend& backend, TensorList values, const Tensor& packed, int64_t dim,
@@ -64,15 +64,15 @@ void enforce_counts(const Backend& backend, TensorList values, const Tensor& pac
   if (rule == kEnough) return check_enough(counts[0], given, inner);
   if (rule == kOneEach) return check_one_each(counts[0], given);
   for (int64_t k = 0; k < masks; ++k) {
-    TORCH_CHECK(counts[k] == values[k].size(dim), "unmask: masks[", k, "] wins ", counts[k],
-                " positions, but values[", k, "] has ", values[k].size(dim), " slices along dim ",
-                dim);
+    TM_CHECK(counts[k] == values[k].size(dim), "unmask: masks[", k, "] wins ", counts[k],
+             " positions, but values[", k, "] has ", values[k].size(dim), " slices along dim ",
+             dim);
   }
   if (covered) return;
   const at::DimVector position = first_uncovered(packed, masks, mask_shape);
-  TORCH_CHECK(false, "unmask: no mask covers position ",
-              position.size() == 1 ? c10::str(position[0]) : c10::str(at::IntArrayRef(position)),
-              "; pass default= to fill such positions");
+  TM_CHECK(false, "unmask: no mask covers position ",
+           position.size() == 1 ? c10::str(position[0]) : c10::str(at::IntArrayRef(position)),
+           "; pass default= to fill such positions");
 }
 
 }  // namespace torchmask

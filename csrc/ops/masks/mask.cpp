@@ -5,19 +5,18 @@ namespace torchmask {
 Mask::Mask(const char* op, const Tensor& tensor, OptionalShape packed_shape, c10::Device device)
     : tensor_(tensor), shape_(packed_shape.value_or(tensor.sym_sizes())), device_(device) {
   check_dense(op, "the mask", tensor);
-  TORCH_CHECK(
-      packed_shape || tensor.scalar_type() == at::kBool || tensor.scalar_type() == at::kByte, op,
-      ": a mask must have dtype bool or uint8, but has ", tensor.scalar_type(),
-      "; PackedMask(t) makes a mask of any dtype, with nonzero as true");
-  TORCH_CHECK(tensor.device() == device || tensor.is_cpu(), op, ": the mask must be on the CPU or ",
-              "with the data, which is on ", device, ", but it is on ", tensor.device());
+  TM_CHECK(packed_shape || tensor.scalar_type() == at::kBool || tensor.scalar_type() == at::kByte,
+           op, ": a mask must have dtype bool or uint8, but has ", tensor.scalar_type(),
+           "; PackedMask(t) makes a mask of any dtype, with nonzero as true");
+  TM_CHECK(tensor.device() == device || tensor.is_cpu(), op, ": the mask must be on the CPU or ",
+           "with the data, which is on ", device, ", but it is on ", tensor.device());
 }
 
 int64_t Mask::place_on(const char* op, const Tensor& input, int64_t dim) const {
   const int64_t dims = shape_.size(), first = dim < 0 ? dim + input.dim() : dim;
-  TORCH_CHECK_INDEX(first >= 0 && first <= input.dim(), op, ": dim ", dim,
-                    " is out of range for an input of shape ", input.sym_sizes());
-  TORCH_CHECK_INDEX(
+  TM_CHECK_INDEX(first >= 0 && first <= input.dim(), op, ": dim ", dim,
+                 " is out of range for an input of shape ", input.sym_sizes());
+  TM_CHECK_INDEX(
       first + dims <= input.dim() && equal(shape(), input.sym_sizes().slice(first, dims)), op,
       ": the mask's shape ", shape(), " does not match the input's shape ", input.sym_sizes(),
       " from dim ", dim);

@@ -2,7 +2,7 @@
 #include <ATen/LegacyVmapTransforms.h>
 
 #include "../index/pairs.h"
-#include "../index/terms.h"
+#include "../index/reduce_into.h"
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
 #include "../support/in_place.h"
@@ -198,8 +198,9 @@ void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& pa
     const Backend backend(target.device());
     const int64_t dims = mask_shape.size();
     const Axis axis(target.sizes(), dim, dims);
-    const bool by_tile = adds ? adds_by_tile(axis, target.scalar_type())
-                              : target.is_contiguous() && moves_by_tile(axis, axis.inner);
+    const ScalarType dtype = target.scalar_type();
+    const bool by_tile = target.is_contiguous() &&
+                         (adds ? adds_by_tile(axis, dtype) : moves_by_tile(axis, axis.inner));
     // Otherwise it is a scatter, whose time goes by the values and not by the target.
     const int64_t count =
         lesser(values.size(dim), backend.gpu() ? axis.length : wait_for_count(packed));
@@ -210,10 +211,12 @@ void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& pa
     mark_changed(target);
     if (!rows.defined()) {
       run_merge(backend, values, packed, target, 0, dim, dims, adds, target);
-    } else if (const Tensor used = values.narrow(dim, 0, count); adds) {
+    } else if (const Tensor used = values.narrow(dim, 0, count); !adds) {
+      put_pairs(backend, target, {dim, dims}, resolved_indices(rows, axis.length), used);
+    } else if (target.is_contiguous() && reduced_as(dtype) == dtype) {
       add_rows(backend, used, rows, target, axis, target);
     } else {
-      put_pairs(backend, target, {dim, dims}, resolved_indices(rows, axis.length), used);
+      ReduceInto{target, target, used, {rows, kResolved, {dim, dims}}}.run(false, "masked_put_");
     }
     return target;
   });

@@ -75,8 +75,7 @@ Tensor count_before_kernel(const Tensor& packed, SymInt numel, const Tensor& pos
                              prefix_counts.data_ptr<int64_t>()};
   backend.run(&job);
   const auto bad = checked.find_bad_index();
-  TORCH_CHECK_INDEX(!bad, "count_before: positions must lie in [0, ", numel, "], but one is ",
-                    *bad);
+  TM_CHECK_INDEX(!bad, "count_before: positions must lie in [0, ", numel, "], but one is ", *bad);
   return prefix_counts;
 }
 

@@ -48,7 +48,7 @@ extern const Operator<Tensor(const Tensor& input, const Tensor& mask, Shape mask
                              const Scalar& number, const OptionalTensor& value, bool invert)>
     fill;
 
-// These two are for a target that can_write_directly. One that is added to must be contiguous.
+// These two are for a target that prepare_to_write has accepted.
 void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& packed, int64_t dim,
                     Shape mask_shape, CountRule rule, bool check, bool adds);
 void fill_in_place(const Tensor& target, const Tensor& mask, Shape mask_shape, const Scalar& number,

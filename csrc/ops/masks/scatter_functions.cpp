@@ -12,8 +12,8 @@ namespace {
 ShapeVector result_shape(const char* op, const Tensor& input, const Mask& mask, bool in_place) {
   check_dense(op, "input", input);
   ShapeVector shape = broadcast(op, "input", input.sym_sizes(), "the mask", mask.shape());
-  TORCH_CHECK(!in_place || equal(shape, input.sym_sizes()), op, ": the mask's shape ", mask.shape(),
-              " must broadcast to the input's shape ", input.sym_sizes());
+  TM_CHECK(!in_place || equal(shape, input.sym_sizes()), op, ": the mask's shape ", mask.shape(),
+           " must broadcast to the input's shape ", input.sym_sizes());
   return shape;
 }
 
@@ -29,9 +29,10 @@ Tensor fill_with(const char* op, const Tensor& input, Mask mask, const FillValue
   mask.collapse();
   const bool read_once = surely_equal(product(mask.shape()), product(shape)) &&
                          !requires_grad({input, value.tensor}) && !is_transforming();
-  const Tensor ready = read_once ? mask.on_device() : mask.packed(mask.shape());
-  if (in_place && can_write_directly(op, input, {ready, value.tensor})) {
-    fill_in_place(input, ready, mask.shape(), value.number, value.tensor);
+  Tensor fill_value = value.tensor,
+         ready = read_once ? mask.on_device() : mask.packed(mask.shape());
+  if (in_place && prepare_to_write(op, input, {&ready, &fill_value})) {
+    fill_in_place(input, ready, mask.shape(), value.number, fill_value);
     return input;
   }
   const Tensor result = fill(expand_to(input, shape), ready, mask.shape(), value.number,
@@ -50,11 +51,10 @@ Tensor masked_fill(const Tensor& input, const Tensor& mask_tensor, OptionalShape
   return fill_with(op, input, mask, value, kInPlace);
 }
 
-Tensor merge_into(const char* op, const Tensor& input, Shape shape, const Tensor& values,
-                  const Tensor& packed, int64_t dim, Shape mask_shape, CountRule rule, bool check,
-                  bool adds, bool in_place) {
-  if (in_place && can_write_directly(op, input, {values, packed}) &&
-      (!adds || input.is_contiguous())) {
+Tensor merge_into(const char* op, const Tensor& input, Shape shape, Tensor values, Tensor packed,
+                  int64_t dim, Shape mask_shape, CountRule rule, bool check, bool adds,
+                  bool in_place) {
+  if (in_place && prepare_to_write(op, input, {&values, &packed})) {
     merge_in_place(input, values, packed, dim, mask_shape, rule, check, adds);
     return input;
   }
@@ -71,9 +71,8 @@ Tensor masked_scatter(const Tensor& input, const Tensor& mask_tensor, OptionalSh
   Mask mask(op, mask_tensor, packed_shape, input.device());
   const ShapeVector shape = result_shape(op, input, mask, kInPlace);
   check_same_device(op, "source", source, input);
-  TORCH_CHECK(source.scalar_type() == input.scalar_type(), op,
-              ": source must have the input's dtype ", input.scalar_type(), ", but has ",
-              source.scalar_type());
+  TM_CHECK(source.scalar_type() == input.scalar_type(), op, ": source must have the input's dtype ",
+           input.scalar_type(), ", but has ", source.scalar_type());
 
   const bool is_empty = surely_equal(product(shape), 0);
   const Shape rows = is_empty ? Shape(shape) : mask.strip_rows(shape);
@@ -109,9 +108,9 @@ Tensor masked_put(const Tensor& input, const Tensor& mask_tensor, OptionalShape 
   if (tensor && tensor->dim() > 0) {
     values = *tensor;
     check_same_device(op, "values", values, input);
-    TORCH_CHECK(values.scalar_type() == input.scalar_type(), op,
-                ": values must have the input's dtype ", input.scalar_type(), ", but has ",
-                values.scalar_type());
+    TM_CHECK(values.scalar_type() == input.scalar_type(), op,
+             ": values must have the input's dtype ", input.scalar_type(), ", but has ",
+             values.scalar_type());
   } else if (const FillValue value(op, "values", number, tensor, input); accumulate) {
     values =
         value.tensor.defined() ? value.tensor : at::scalar_tensor(value.number, input.options());
@@ -137,8 +136,8 @@ Tensor masked_put(const Tensor& input, const Tensor& mask_tensor, OptionalShape 
 
 int64_t slice_dim(const char* op, const Tensor& values, int64_t dim) {
   check_dense(op, "values", values);
-  TORCH_CHECK_INDEX(dim >= -values.dim() && dim < values.dim(), op, ": values of shape ",
-                    values.sym_sizes(), " have no dim ", dim);
+  TM_CHECK_INDEX(dim >= -values.dim() && dim < values.dim(), op, ": values of shape ",
+                 values.sym_sizes(), " have no dim ", dim);
   return dim < 0 ? dim + values.dim() : dim;
 }
 
@@ -176,13 +175,12 @@ Tensor unmask(TensorList mask_tensors, const c10::List<bool>& are_packed, Shape 
     masks.push_back(Mask(op, mask_tensors[k], packed_shape, first.device()).on_device());
     const Tensor& own = values[k];
     check_same_device(op, "each of values", own, first);
-    TORCH_CHECK(own.scalar_type() == first.scalar_type(), op, ": values must share one dtype, but ",
-                "values[0] has ", first.scalar_type(), " and values[", k, "] has ",
-                own.scalar_type());
-    TORCH_CHECK(own.dim() == first.dim() && equal(replace_dims(own.sym_sizes(), dim, 1, {}),
-                                                  replace_dims(first.sym_sizes(), dim, 1, {})),
-                op, ": values may differ only along dim ", dim, ", but values[0] has shape ",
-                first.sym_sizes(), " and values[", k, "] has ", own.sym_sizes());
+    TM_CHECK(own.scalar_type() == first.scalar_type(), op, ": values must share one dtype, but ",
+             "values[0] has ", first.scalar_type(), " and values[", k, "] has ", own.scalar_type());
+    TM_CHECK(own.dim() == first.dim() && equal(replace_dims(own.sym_sizes(), dim, 1, {}),
+                                               replace_dims(first.sym_sizes(), dim, 1, {})),
+             op, ": values may differ only along dim ", dim, ", but values[0] has shape ",
+             first.sym_sizes(), " and values[", k, "] has ", own.sym_sizes());
   }
   return merge_over(op, "default", FillValue(op, "default", number.value_or(0), tensor, first),
                     values, pack_exclusive(masks, shape), dim, shape,

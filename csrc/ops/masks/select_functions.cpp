@@ -33,7 +33,7 @@ OptionalSize size_of_all(const Tensor& input, const Tensor& packed, const Option
   if (count) return count;
   if (has_real_data(packed)) return has_real_data(input) ? OptionalSize() : wait_for_count(packed);
   const SymInt symbol = packed.select(0, 0).item().toSymInt();
-  TORCH_SYM_CHECK(symbol.sym_ge(0), "torchmask: a count is negative");
+  TM_SYM_CHECK(symbol.sym_ge(0), "torchmask: a count is negative");
   return symbol;
 }
 

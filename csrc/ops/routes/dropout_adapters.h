@@ -7,7 +7,9 @@
 namespace torchmask::routes {
 
 inline bool can_drop(const Tensor& input) {
-  return is_plain(input) && input.is_floating_point() && input.numel() > 0;
+  constexpr c10::DispatchKeySet kTransforms(
+      {Key::FuncTorchGradWrapper, Key::FuncTorchBatched, Key::Functionalize});
+  return is_plain(input, kTransforms) && input.is_floating_point() && input.numel() > 0;
 }
 
 enum DropoutKind { kElements = 0, kChannels = 1, kAlpha = 2, kInPlace = 4 };
@@ -22,7 +24,7 @@ OptionalTensor dropout(const Tensor& input, double p, bool train) {
                              OptionalGenerator)>
       ours_in_place("dropout_");
   if (!train || !(p > 0 && p <= 1) || !can_drop(input) || (kKind & kChannels && input.dim() < 2) ||
-      is_being_traced() || !is_on_for_dropout()) {
+      is_being_traced() || !routes_dropout()) {
     return {};
   }
   at::DimVector shared(kKind & kChannels ? input.dim() - 2 : 0);

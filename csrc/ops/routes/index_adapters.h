@@ -47,8 +47,29 @@ inline bool can_reduce(const Tensor& source) {
   return reduced_as(source.scalar_type()) == source.scalar_type() && suits_kernels(source);
 }
 
+// torch rounds most 16-bit sums at each step, so that a count of ones stops at 256 or 2048. A
+// program that divides one such sum by another is right only if both stop alike. So all stay with
+// torch.
+inline bool sums_like_torch(const Tensor& terms) {
+  return !at::isReducedFloatingType(terms.scalar_type());
+}
+
+// Its embeddings on a GPU are the exception: they sum in float32.
+inline bool embeds_like_torch(const Tensor& terms) {
+  return terms.is_cuda() || sums_like_torch(terms);
+}
+
+inline bool can_sum(const Tensor& source) { return can_reduce(source) && sums_like_torch(source); }
+
 // A gather that needs a gradient is judged by that, which is a sum. If it is left to torch here, it
 // gets a second chance below autograd.
+inline const Thresholds& for_reading(const Tensor& self, const Thresholds& without_gradient) {
+  return requires_grad(self) ? kSum : without_gradient;
+}
+
+inline bool can_differentiate(const Tensor& self) {
+  return !requires_grad(self) || sums_like_torch(self);
+}
 
 inline Tensor take_along(const Tensor& self, const Tensor& index, OptionalDim dim) {
   static const Operator<Tensor(const Tensor&, const Tensor&, bool, OptionalDim, std::string_view,
@@ -58,16 +79,16 @@ inline Tensor take_along(const Tensor& self, const Tensor& index, OptionalDim di
 }
 
 inline OptionalTensor take(const Tensor& self, const Tensor& index) {
-  if (!is_index_for(index, self, false) ||
-      !pays(requires_grad(self) ? kSum : kGather, self, index.numel()))
+  if (!is_index_for(index, self, false) || !can_differentiate(self) ||
+      !pays(for_reading(self, kGather), self, index.numel()))
     return {};
   return take_along(self, index, {});
 }
 
 inline OptionalTensor index_select(const Tensor& self, int64_t dim, const Tensor& index) {
   static const Operator<Tensor(const Tensor&, int64_t, const Tensor&, bool)> ours("index_select");
-  if (!is_index_for(index, self) || index.dim() > 1 ||
-      !slices_pay(requires_grad(self) ? kSum : kGather, self, dim, index))
+  if (!is_index_for(index, self) || index.dim() > 1 || !can_differentiate(self) ||
+      !slices_pay(for_reading(self, kGather), self, dim, index))
     return {};
   return ours(self, dim, index, false);
 }
@@ -75,7 +96,8 @@ inline OptionalTensor index_select(const Tensor& self, int64_t dim, const Tensor
 inline OptionalTensor gather(const Tensor& self, int64_t dim, const Tensor& index,
                              bool sparse_grad) {
   static const Operator<Tensor(const Tensor&, int64_t, const Tensor&, bool)> ours("gather");
-  if (sparse_grad || !aligned_pays(requires_grad(self) ? kSum : kAlignedGather, self, dim, index))
+  if (sparse_grad || !can_differentiate(self) ||
+      !aligned_pays(for_reading(self, kAlignedGather), self, dim, index))
     return {};
   return ours(self, dim, index, false);
 }
@@ -85,7 +107,7 @@ OptionalTensor index_add(const Tensor& self, int64_t dim, const Tensor& index, c
                          const Scalar& alpha) {
   static const Writer<int64_t, const Tensor&, const Tensor&, const Scalar&, bool> ours(
       "index_add", "index_add_");
-  if (!is_index_for(index, self) || !slices_pay(kSum, self, dim, index) || !can_reduce(source) ||
+  if (!is_index_for(index, self) || !slices_pay(kSum, self, dim, index) || !can_sum(source) ||
       source.dim() != self.dim() || !(self.is_floating_point() || alpha.equal(1)) ||
       (kInPlace && !can_change(self, index, source))) {
     return {};
@@ -110,7 +132,7 @@ OptionalTensor scatter_add(const Tensor& self, int64_t dim, const Tensor& index,
                            const Tensor& source) {
   static const Writer<int64_t, const Tensor&, const Tensor&, bool> ours("scatter_add",
                                                                         "scatter_add_");
-  if (!aligned_pays(kSum, self, dim, index) || !can_reduce(source) ||
+  if (!aligned_pays(kSum, self, dim, index) || !can_sum(source) ||
       (kInPlace && !can_change(self, index, source))) {
     return {};
   }
@@ -124,7 +146,8 @@ OptionalTensor scatter_reduce(const Tensor& self, int64_t dim, const Tensor& ind
       "scatter_reduce", "scatter_reduce_");
   // torch's mean of integers wraps around in their own type before it divides.
   if (name == "prod" || self.is_complex() || (name == "mean" && !self.is_floating_point()) ||
-      !aligned_pays(kReduce, self, dim, index) || !can_reduce(source) ||
+      !aligned_pays(kReduce, self, dim, index) ||
+      !(name == "amax" || name == "amin" ? can_reduce(source) : can_sum(source)) ||
       (kInPlace && !can_change(self, index, source))) {
     return {};
   }
@@ -169,9 +192,11 @@ inline OptionalTensor index(const Tensor& self, const Indexing& indices) {
                                OptionalSize, const Scalar&, const OptionalTensor&)>
       compress("compress");
   const SoleIndex by(self, indices);
+  // torch's gradient of x[ids] is deterministic, and take's is not. So torch's stays, and the
+  // index_put_ that it calls is routed.
   if (!by.found ||
       !(by.is_mask ? mask_pays(kCountingMask, self, by.tensor)
-                   : slices_pay(kGather, self, by.dim, by.tensor)) ||
+                   : !requires_grad(self) && slices_pay(kGather, self, by.dim, by.tensor)) ||
       !by.gives_contiguous(self)) {
     return {};
   }
@@ -197,11 +222,13 @@ inline OptionalTensor put_by_mask(const Tensor& self, const SoleIndex& by, const
 inline OptionalTensor put_by_index(const Tensor& self, const SoleIndex& by, const Tensor& values,
                                    bool accumulate) {
   if (!slices_pay(accumulate ? kSortedSum : kCopy, self, by.dim, by.tensor) ||
-      (accumulate && !can_reduce(values)))
+      (accumulate && !can_sum(values)))
     return {};
   const Shape shape = self.sym_sizes();
+  const ShapeVector slices = replace_dims(shape, by.dim, 1, by.tensor.sym_sizes());
+  check_broadcasts_to("index_put_", "values", values, slices);
   const Tensor source = convert(values, self.options())
-                            .expand_symint(replace_dims(shape, by.dim, 1, by.tensor.sym_sizes()))
+                            .expand_symint(slices)
                             .reshape_symint(replace_dims(shape, by.dim, 1, by.tensor.sym_numel()));
   constexpr auto kFromEitherEnd = static_cast<int64_t>(IndexMode::kRaise);
   const at::AutoDispatchBelowADInplaceOrView below;
@@ -232,6 +259,7 @@ inline OptionalTensor embedding(const Tensor& weight, const Tensor& ids, SymInt 
                                 bool scale_grad_by_freq, bool sparse) {
   // torch's sparse gradient is not coalesced, and on the CPU it scales by other counts.
   if (sparse || scale_grad_by_freq || weight.dim() != 2 || !is_index_for(ids, weight) ||
+      (requires_grad(weight) && !embeds_like_torch(weight)) ||
       !slices_pay(kGather, weight, 0, ids)) {
     return {};
   }
@@ -247,8 +275,9 @@ inline Tensor ids_without(const Tensor& index, const SymInt& size, int64_t paddi
 
 inline OptionalTensor embedding_gradient(const Tensor& grad, const Tensor& index, SymInt size,
                                          SymInt padding, bool scale_grad_by_freq) {
-  if (scale_grad_by_freq || !grad.is_floating_point() || !is_index_for(index, grad) ||
-      grad.dim() == 0 || grad.numel() != index.numel() * grad.size(-1) ||
+  if (scale_grad_by_freq || !grad.is_floating_point() || !embeds_like_torch(grad) ||
+      !is_index_for(index, grad) || grad.dim() == 0 ||
+      grad.numel() != index.numel() * grad.size(-1) ||
       !pays(kSortedSum, grad, grad.numel(), grad.size(-1))) {
     return {};
   }
@@ -260,8 +289,9 @@ enum BagMode : int64_t { kSumOfBag, kMeanOfBag };
 
 inline bool can_bag(const Tensor& rows, const Tensor& index, int64_t mode,
                     const OptionalTensor& weights) {
-  return (mode == kSumOfBag || mode == kMeanOfBag) && rows.is_floating_point() && rows.dim() == 2 &&
-         index.dim() == 1 && is_index_for(index, rows) &&
+  return (mode == kSumOfBag || mode == kMeanOfBag) && rows.is_floating_point() &&
+         embeds_like_torch(rows) && rows.dim() == 2 && index.dim() == 1 &&
+         is_index_for(index, rows) &&
          (!weights || !weights->defined() ||
           (mode == kSumOfBag && weights->sizes() == index.sizes() &&
            weights->options().type_equal(rows.options())));

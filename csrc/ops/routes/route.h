@@ -2,7 +2,8 @@
 //
 // An adapter has the signature of torch's op. It calls torchmask's function, or returns nothing to
 // leave the call to torch. It must do that for whatever torch would refuse, warn of or lay out
-// otherwise. Where torchmask raises, it has written nothing, so torch then runs and raises its own.
+// otherwise. Where torchmask refuses the arguments it has written nothing, so torch then runs, and
+// raises its own error. Any other error of torchmask's reaches the caller.
 #pragma once
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
@@ -15,11 +16,11 @@ namespace torchmask::routes {
 using Key = c10::DispatchKey;
 using Indexing = c10::List<OptionalTensor>;
 
-// A dense tensor of an everyday dtype, on the CPU or a GPU, that is not wrapped in any way.
-inline bool is_plain(const Tensor& tensor) {
+// A dense tensor of an everyday dtype, on the CPU or a GPU, with no dispatch keys but `allowed`.
+inline bool is_plain(const Tensor& tensor, c10::DispatchKeySet allowed = {}) {
   constexpr c10::DispatchKeySet kPlain({Key::CPU, Key::CUDA, Key::AutogradCPU, Key::AutogradCUDA,
                                         Key::ADInplaceOrView, Key::AutocastCPU, Key::AutocastCUDA});
-  if (!tensor.defined() || !kPlain.has_all(tensor.key_set())) return false;
+  if (!tensor.defined() || !(kPlain | allowed).has_all(tensor.key_set())) return false;
   const ScalarType dtype = tensor.scalar_type();
   return (dtype <= at::kBool && dtype != at::kComplexHalf) || dtype == at::kBFloat16;
 }
@@ -57,18 +58,14 @@ enum Level {
   kBelowAutograd,
   // Also above autograd, where torchmask's derivative equals torch's and is faster.
   kWithDerivative,
-  // Also under saved-tensor hooks, since it saves less. Such an adapter must not go by strides
-  // there: a checkpoint's second run may get others, and must save the same tensors.
-  kSavingLess,
 };
 
-// A mode should see torch's own ops, which are then routed below it. But only one of a checkpoint's
-// two runs may have that mode.
-inline bool may_replace_derivative(Level level) {
-  if (is_transforming()) return false;
-  if (!has_saved_tensor_hooks())
-    return is_on() && !c10::impl::TorchDispatchModeTLS::any_modes_set();
-  return level == kSavingLess && is_on_for_every_run() && !is_being_traced();
+// A mode should see torch's own ops, which are then routed below it. Saved-tensor hooks must see
+// what torch saves, since a checkpoint compares that between two runs that may lie on either side
+// of a switch.
+inline bool may_replace_derivative() {
+  return is_on() && !is_transforming() && !has_saved_tensor_hooks() &&
+         !c10::impl::TorchDispatchModeTLS::any_modes_set();
 }
 
 template <class Op, auto Adapter, class Signature = typename Op::schema>
@@ -79,7 +76,6 @@ class Route<Op, Adapter, Result(Args...)> {
  public:
   static void add(torch::Library& aten, Level level, const char* counted_as = nullptr) {
     name_counts(counted_as);
-    level_ = level;
     aten.impl(full_name().c_str(), torch::dispatch(Key::BackendSelect, TORCH_FN(below_autograd)));
     if (level == kBelowAutograd) return;
     for (const Key key : {Key::AutogradCPU, Key::AutogradCUDA}) {
@@ -87,16 +83,26 @@ class Route<Op, Adapter, Result(Args...)> {
     }
   }
 
-  // For a dropout, which torch composes of other ops in `Original`.
+  // For a dropout, which torch composes of other ops in `Original`. torch.func has a second kernel
+  // for it, which comes before all transforms.
   template <Result (*Original)(Args...)>
   static void replace(torch::Library& aten) {
     name_counts(nullptr);
     aten.impl(full_name().c_str(),
               torch::dispatch(Key::CompositeImplicitAutograd, &composite<Original>));
+    const c10::OperatorHandle op = handle();
+    transforms_kernel_.emplace(op.getComputedKernelForDispatchKey(kBeforeTransforms));
+    aten.impl(full_name().c_str(), torch::dispatch(kBeforeTransforms, TORCH_FN(before_transforms)));
   }
 
  private:
   using Outcome = decltype(Adapter(std::declval<Args>()...));
+
+  static constexpr Key kBeforeTransforms = Key::FuncTorchDynamicLayerFrontMode;
+
+  static c10::OperatorHandle handle() {
+    return c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+  }
 
   static std::string full_name() {
     return *Op::overload_name ? c10::str(Op::name, ".", Op::overload_name) : Op::name;
@@ -111,7 +117,7 @@ class Route<Op, Adapter, Result(Args...)> {
       Outcome outcome = Adapter(args...);
       if (outcome) ++counts_->routed;
       return outcome;
-    } catch (const c10::Error&) {
+    } catch (const Refusal&) {
       return {};
     }
   }
@@ -144,7 +150,7 @@ class Route<Op, Adapter, Result(Args...)> {
 
   static Result above_autograd(c10::DispatchKeySet keys, Args... args) {
     if ((any_tensor([](const Tensor& tensor) { return requires_grad(tensor); }, args) || ...) &&
-        are_plain(args...) && may_replace_derivative(level_)) {
+        are_plain(args...) && may_replace_derivative()) {
       if (Outcome outcome = attempt(args...)) return deliver(outcome, args...);
     }
     // torch registers one autograd kernel for all devices, so another device's key still finds it.
@@ -158,8 +164,17 @@ class Route<Op, Adapter, Result(Args...)> {
     return Original(args...);
   }
 
+  static Result before_transforms(c10::DispatchKeySet keys, Args... args) {
+    if (Outcome outcome = attempt(args...)) return deliver(outcome, args...);
+    if (is_on()) ++counts_->left;
+    torch::jit::Stack stack{args...};
+    transforms_kernel_->callBoxed(handle(), keys, &stack);
+    Outcome outcome = stack[0].toTensor();
+    return deliver(outcome, args...);
+  }
+
   inline static Counts* counts_;
-  inline static Level level_;
+  inline static std::optional<c10::SafeKernelFunction> transforms_kernel_;
 };
 
 }  // namespace torchmask::routes

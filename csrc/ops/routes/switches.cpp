@@ -1,6 +1,5 @@
 #include "switches.h"
 
-#include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/function.h>
 
@@ -9,38 +8,18 @@
 namespace torchmask::routes {
 namespace {
 
-std::atomic<bool> enabled{false}, enabled_in_forward{false}, thresholds_ignored{false};
-thread_local int open_overrides = 0;
+std::atomic<bool> enabled{false}, dropout_enabled{false}, thresholds_ignored{false};
 
-// Set when override() has drawn a mask under no_grad, as the first pass of a cached loss does.
-std::atomic<bool> may_be_replayed{false};
+// The thread that switched dropout on, and the number of the first autograd node that it made then.
+uint64_t switching_thread, first_routed_node;
 
-// A call of enable() or disable(), placed among the autograd nodes of its thread.
-struct Switch {
-  uint64_t thread, next_node;
-  bool was_enabled;
-};
-
-std::mutex mutex;
-std::vector<Switch> switches;
+// A block that is suspended in a generator may end on another thread, even after its own has ended.
+using OpenBlocks = std::shared_ptr<std::atomic<int>>;
+thread_local OpenBlocks open_overrides;
 
 std::map<std::string, Counts>& all_counts() {
   static std::map<std::string, Counts> counts;
   return counts;
-}
-
-// In backward, a checkpoint must run as it did when its graph was built. The switches tell how that
-// was for a node that their own thread made before them. Any other node, of another thread or of a
-// nested checkpoint, goes by the latest forward pass.
-bool was_enabled_for(const torch::autograd::Node& node) {
-  const std::lock_guard<std::mutex> lock(mutex);
-  bool answer = enabled_in_forward;
-  for (auto it = switches.rbegin(); it != switches.rend(); ++it) {
-    if (it->thread != node.thread_id()) continue;
-    if (it->next_node <= node.sequence_nr()) break;
-    answer = it->was_enabled;
-  }
-  return answer;
 }
 
 void install_once() {
@@ -50,14 +29,28 @@ void install_once() {
 
 void set_enabled(bool value) {
   install_once();
-  const std::lock_guard<std::mutex> lock(mutex);
-  if (enabled.exchange(value) == value) return;
-  switches.push_back({at::RecordFunction::currentThreadId(), at::sequence_number::peek(), !value});
+  enabled = value;
 }
 
-void count_override(int64_t change) {
+void enable_dropout() {
   install_once();
-  open_overrides += change;
+  if (dropout_enabled) return;
+  switching_thread = at::RecordFunction::currentThreadId();
+  first_routed_node = at::sequence_number::peek();
+  dropout_enabled = true;
+}
+
+// Returns a handle for end_override.
+int64_t begin_override() {
+  install_once();
+  if (!open_overrides) open_overrides = std::make_shared<std::atomic<int>>(0);
+  ++*open_overrides;
+  return reinterpret_cast<int64_t>(new OpenBlocks(open_overrides));
+}
+
+void end_override(int64_t handle) {
+  const std::unique_ptr<OpenBlocks> blocks(reinterpret_cast<OpenBlocks*>(handle));
+  --**blocks;
 }
 
 c10::Dict<std::string, std::vector<int64_t>> read_counts() {
@@ -71,34 +64,18 @@ c10::Dict<std::string, std::vector<int64_t>> read_counts() {
 
 }  // namespace
 
-bool is_on() { return enabled.load(std::memory_order_relaxed) || open_overrides > 0; }
+bool is_on() {
+  return enabled.load(std::memory_order_relaxed) || (open_overrides && *open_overrides > 0);
+}
 
-bool is_on_for_every_run() {
+bool routes_dropout() {
+  if (!dropout_enabled) return false;
   const auto node = torch::autograd::get_current_node();
-  return node ? was_enabled_for(*node) : (enabled_in_forward = enabled.load());
-}
-
-bool is_on_for_dropout() {
-  if (is_on_for_every_run()) return true;
-
-  // A second run comes in backward, when the block may have ended. So both runs are left to torch.
-  const bool in_function_forward =
-      !c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled();
-  if (in_function_forward || has_saved_tensor_hooks()) return false;
-  const bool in_backward = torch::autograd::get_current_node() != nullptr;
-  if (in_backward && may_be_replayed.exchange(false)) {
-    TORCH_WARN(
-        "torchmask: a dropout is running in backward, with torch's mask, after one ran under "
-        "no_grad inside override(), with torchmask's. If this one replays that one, as in a cached "
-        "loss, the gradients are wrong. Use torchmask.enable() in place of override().");
-  }
-  if (in_backward || open_overrides == 0) return false;
-  if (!c10::GradMode::is_enabled()) may_be_replayed = true;
+  TORCH_CHECK(
+      !node || node->thread_id() != switching_thread || node->sequence_nr() >= first_routed_node,
+      "torchmask: a dropout is running again in the backward pass of a graph that was built before "
+      "enable(dropout=True), and would draw another mask. Call that before the forward pass.");
   return true;
-}
-
-bool has_saved_tensor_hooks() {
-  return at::SavedTensorDefaultHooks::get_hooks(/*ignore_is_tracing=*/true).has_value();
 }
 
 bool ignores_thresholds() { return thresholds_ignored.load(std::memory_order_relaxed); }
@@ -115,8 +92,11 @@ TORCH_LIBRARY_FRAGMENT(torchmask, library) {
     }
   };
   define_unobserved("_set_enabled", &set_enabled);
-  define_unobserved("_count_override", &count_override);
+  define_unobserved("_enable_dropout", &enable_dropout);
+  define_unobserved("_begin_override", &begin_override);
+  define_unobserved("_end_override", &end_override);
   define_unobserved("_route_counts", &read_counts);
+  define_unobserved("_ignores_thresholds", &ignores_thresholds);
   library.def("_ignore_thresholds", [](bool value) { thresholds_ignored = value; });
 }
 

@@ -9,16 +9,12 @@ namespace torchmask::routes {
 
 bool is_on();
 
-// Whether they are on both now and when this code runs again, or ran before, under checkpointing.
-bool is_on_for_every_run();
+// Dropout has a switch of its own, which nothing turns off: code that runs twice, as a checkpoint
+// does, must draw the same mask both times. This raises in the backward pass of a graph that is
+// older than the switch.
+bool routes_dropout();
 
-// Whether a dropout is routed. Its mask must not change when its code runs a second time.
-bool is_on_for_dropout();
-
-// Whether hooks pack what autograd saves, as under checkpointing. Such code may run twice.
-bool has_saved_tensor_hooks();
-
-// Lets tests and benchmarks route calls of any size.
+// Lets tests and benchmarks route calls, and `patch` serve batches, of any size.
 bool ignores_thresholds();
 
 struct Counts {

@@ -60,11 +60,11 @@ void install() {
       ::replace<stock::feature_alpha_dropout_>(aten);
   // clang-format on
 
-  Route<op::masked_select, masked_select>::add(aten, kSavingLess);
-  Route<op::masked_scatter, masked_scatter<false>>::add(aten, kSavingLess);
+  Route<op::masked_select, masked_select>::add(aten, kWithDerivative);
+  Route<op::masked_scatter, masked_scatter<false>>::add(aten, kWithDerivative);
   Route<op::masked_scatter_, masked_scatter<true>>::add(aten, kWithDerivative);
-  Route<op::masked_fill_Scalar, masked_fill<false, Scalar>>::add(aten, kSavingLess);
-  Route<op::masked_fill_Tensor, masked_fill<false, Tensor>>::add(aten, kSavingLess);
+  Route<op::masked_fill_Scalar, masked_fill<false, Scalar>>::add(aten, kWithDerivative);
+  Route<op::masked_fill_Tensor, masked_fill<false, Tensor>>::add(aten, kWithDerivative);
   Route<op::masked_fill__Scalar, masked_fill<true, Scalar>>::add(aten, kWithDerivative);
   Route<op::masked_fill__Tensor, masked_fill<true, Tensor>>::add(aten, kWithDerivative);
   Route<op::nonzero, nonzero>::add(aten, kBelowAutograd);

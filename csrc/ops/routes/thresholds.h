@@ -40,9 +40,8 @@ inline bool is_row_major(const Tensor& tensor) {
   return true;
 }
 
-// Under hooks, strides must decide nothing: see kSavingLess.
 inline bool suits_kernels(const Tensor& tensor) {
-  return ignores_thresholds() || is_row_major(tensor) || has_saved_tensor_hooks();
+  return ignores_thresholds() || is_row_major(tensor);
 }
 
 // For a call that moves `elements` of `data`, in rows of `row` elements.

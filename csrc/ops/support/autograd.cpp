@@ -1,5 +1,6 @@
 #include "autograd.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
@@ -119,6 +120,10 @@ void record(const char* name, TensorList inputs, Saved saved, c10::function_ref<
 
 bool is_transforming() {
   return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+}
+
+bool has_saved_tensor_hooks() {
+  return at::SavedTensorDefaultHooks::get_hooks(/*ignore_is_tracing=*/true).has_value();
 }
 
 bool has_real_data(const Tensor& tensor) {

@@ -73,6 +73,9 @@ auto differentiable(const char* name, TensorList inputs, Saved saved, const Forw
 // Whether vmap or another of torch.func's transforms is running.
 bool is_transforming();
 
+// Whether hooks pack what autograd saves, as under checkpointing. Such code may run twice.
+bool has_saved_tensor_hooks();
+
 // Whether a tensor is not fake, not a subclass and not under a torch.func transform.
 bool has_real_data(const Tensor& tensor);
 

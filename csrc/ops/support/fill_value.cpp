@@ -30,7 +30,7 @@ Constant constant_of(const Scalar& number, ScalarType dtype) {
     TM_CASE(uint64_t, UInt64)
 #undef TM_CASE
     default:
-      TORCH_CHECK(false, "no number but 0 converts to ", dtype);
+      TM_CHECK(false, "no number but 0 converts to ", dtype);
   }
 }
 
@@ -43,8 +43,8 @@ FillValue::FillValue(const char* op, const char* name, const Scalar& given,
     const bool readable = value.is_cpu() && value.dim() == 0 && has_real_data(value);
     if (readable) number = value.item();
     if (!readable || requires_grad(value) || has_tangent(value)) {
-      TORCH_CHECK(data.is_complex() || !value.is_complex(), op, ": ", name,
-                  " is complex, but the data has dtype ", data.scalar_type());
+      TM_CHECK(data.is_complex() || !value.is_complex(), op, ": ", name,
+               " is complex, but the data has dtype ", data.scalar_type());
       tensor = convert(value, data.options());
     }
   }
@@ -52,15 +52,15 @@ FillValue::FillValue(const char* op, const char* name, const Scalar& given,
   try {
     constant_of(number, data.scalar_type());
   } catch (const std::exception&) {
-    TORCH_CHECK(false, op, ": ", name, " ", number, " cannot be converted to dtype ",
-                data.scalar_type(), " without overflow");
+    TM_CHECK(false, op, ": ", name, " ", number, " cannot be converted to dtype ",
+             data.scalar_type(), " without overflow");
   }
   if (tensor.defined()) number = 0;
 }
 
 void FillValue::check_zero_dim(const char* op, const char* name) const {
-  TORCH_CHECK(!tensor.defined() || tensor.dim() == 0, op, ": ", name,
-              " must be a number or a 0-dim tensor, but has shape ", tensor.sym_sizes());
+  TM_CHECK(!tensor.defined() || tensor.dim() == 0, op, ": ", name,
+           " must be a number or a 0-dim tensor, but has shape ", tensor.sym_sizes());
 }
 
 }  // namespace torchmask

@@ -38,17 +38,22 @@ bool may_overlap(const Tensor& wrapped) {
 
 }  // namespace
 
-bool can_write_directly(const char* op, const Tensor& target, TensorList others) {
-  TORCH_CHECK(!may_overlap(target), op,
-              ": several elements of input may share one memory location, as after expand() or "
-              "unfold(), so it cannot be changed in place; clone() it first");
+bool prepare_to_write(const char* op, const Tensor& target, std::initializer_list<Tensor*> others) {
+  TM_CHECK(!may_overlap(target), op,
+           ": several elements of input may share one memory location, as after expand() or "
+           "unfold(), so it cannot be changed in place; clone() it first");
   if (!holds_its_values(target)) return false;
-  TORCH_CHECK(!target.is_inference() || c10::InferenceMode::is_enabled(), op,
-              ": an inference tensor cannot be changed in place outside inference mode");
-  torch::autograd::check_inplace(target, requires_grad(target) || requires_grad(others));
-  return std::all_of(others.begin(), others.end(), [&](const Tensor& other) {
-    return !other.defined() || (holds_its_values(other) && !share_memory(target, other));
-  });
+  TM_CHECK(!target.is_inference() || c10::InferenceMode::is_enabled(), op,
+           ": an inference tensor cannot be changed in place outside inference mode");
+  bool needs_gradient = requires_grad(target);
+  for (Tensor* other : others) {
+    if (!other->defined()) continue;
+    if (!has_real_data(*other) || has_tangent(*other)) return false;
+    if (!holds_its_values(*other) || share_memory(target, *other)) *other = other->clone();
+    needs_gradient |= requires_grad(*other);
+  }
+  torch::autograd::check_inplace(target, needs_gradient);
+  return true;
 }
 
 void mark_changed(const Tensor& target) {

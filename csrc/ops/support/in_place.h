@@ -6,8 +6,10 @@
 namespace torchmask {
 
 // Checks that `target` may be changed, and says whether a kernel that reads `others` can write
-// straight to it. If not, the caller copies an out-of-place result to it.
-bool can_write_directly(const char* op, const Tensor& target, TensorList others);
+// straight to it. To that end, it replaces one that overlaps the target, or is conjugated or
+// negated, by a copy. If the answer is no, as under a tracer, the caller copies an out-of-place
+// result to the target.
+bool prepare_to_write(const char* op, const Tensor& target, std::initializer_list<Tensor*> others);
 
 // Call before a kernel writes to `target`, so that autograd refuses its old value.
 void mark_changed(const Tensor& target);

@@ -39,8 +39,8 @@ ShapeVector broadcast(const char* op, const char* a_name, Shape a, const char* b
   SymInt* size = result.end() - shorter.size();
   for (const SymInt& other : shorter) {
     if (surely_equal(*size, 1)) *size = other;
-    TORCH_CHECK(surely_equal(other, 1) || equal(*size, other), op, ": ", a_name, " of shape ", a,
-                " and ", b_name, " of shape ", b, " do not broadcast");
+    TM_CHECK(surely_equal(other, 1) || equal(*size, other), op, ": ", a_name, " of shape ", a,
+             " and ", b_name, " of shape ", b, " do not broadcast");
     ++size;
   }
   return result;
@@ -48,8 +48,8 @@ ShapeVector broadcast(const char* op, const char* a_name, Shape a, const char* b
 
 void check_broadcasts_to(const char* op, const char* name, const Tensor& tensor, Shape result) {
   const Shape own = tensor.sym_sizes();
-  TORCH_CHECK(equal(broadcast(op, "the result", result, name, own), result), op, ": ", name,
-              " of shape ", own, " must broadcast to the result's shape ", result);
+  TM_CHECK(equal(broadcast(op, "the result", result, name, own), result), op, ": ", name,
+           " of shape ", own, " must broadcast to the result's shape ", result);
 }
 
 Tensor expand_to(const Tensor& tensor, Shape shape) {

@@ -8,13 +8,13 @@ Layout layout_of(at::IntArrayRef sizes, at::IntArrayRef strides, at::IntArrayRef
   Layout layout;
   for (int64_t k = sizes.size() - 1; k >= 0; --k) {
     const int64_t d = order.empty() ? k : order[k];
-    TORCH_CHECK(layout.add_outer_dim(sizes[d], strides[d]), "torchmask: shape ", sizes,
-                " with strides ", strides, " has more than ", Layout::kMaxDims,
-                " dims that cannot be merged with their neighbours. ",
-                std::count(strides.begin(), strides.end(), 0) > 1
-                    ? "A mask, an operand or shared_dims is broadcast along dims that alternate "
-                      "with others; merge some of them, or expand it to the whole shape and copy it"
-                    : "Call .contiguous() on the tensor first");
+    TM_CHECK(layout.add_outer_dim(sizes[d], strides[d]), "torchmask: shape ", sizes,
+             " with strides ", strides, " has more than ", Layout::kMaxDims,
+             " dims that cannot be merged with their neighbours. ",
+             std::count(strides.begin(), strides.end(), 0) > 1
+                 ? "A mask, an operand or shared_dims is broadcast along dims that alternate "
+                   "with others; merge some of them, or expand it to the whole shape and copy it"
+                 : "Call .contiguous() on the tensor first");
   }
   return layout;
 }
