@@ -7,6 +7,8 @@ setup(
         "torchmask",
         "torchmask._build",
         "torchmask._integrations",
+        "torchmask._integrations.peft",
+        "torchmask._integrations.transformers",
         "torchmask._ops",
         "torchmask._runtime",
         "torchmask.csrc",

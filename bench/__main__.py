@@ -22,6 +22,7 @@ from bench import (
     programs,
     routes,
     startup,
+    tokens,
     writing,
 )
 from bench.case import Row
@@ -34,6 +35,7 @@ _OTHER: dict[str, Any] = {
     "memory": memory,
     "models": models,
     "lora": lora,
+    "tokens": tokens,
     "programs": programs,
     "routes": routes,
     "cliffs": cliffs,
@@ -45,6 +47,8 @@ _DEFAULT = ["large", "small", "memory"]
 def _runs(suite: str, options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], Row]]]:
     if suite == "cliffs":
         yield from cliffs.runs(options.device, options.seed)
+    elif suite == "tokens":
+        yield from tokens.runs(options.device, "compile" not in options.skip_peer)
     elif suite in _OTHER:
         yield from _OTHER[suite].runs(options.device)
     else:

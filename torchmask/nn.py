@@ -25,10 +25,10 @@ __all__ = [
 
 # Pickles of patched models name these. They load on demand, as they need optional libraries.
 _PICKLED = {
-    "_LoraLinear": "peft_lora",
-    "_LoraLinear4bit": "bnb_lora",
-    "_LoraLinear8bit": "bnb_lora",
-    "_new_language_model": "language_models",
+    "_LoraLinear": "peft.lora",
+    "_LoraLinear4bit": "peft.bnb",
+    "_LoraLinear8bit": "peft.bnb",
+    "_new_language_model": "transformers.models",
 }
 
 

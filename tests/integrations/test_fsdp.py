@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.testing import assert_close
 
 import torchmask as tm
-from torchmask._integrations import peft_lora
+from torchmask._integrations.peft import lora as peft_lora
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:torchmask")]
 

@@ -1,9 +1,11 @@
 """`patch` on peft's LoRA layers."""
 
+import contextlib
 import copy
 import functools
 import io
 import pickle
+import warnings
 
 import accelerate
 import peft
@@ -14,11 +16,12 @@ from support import assert_same, run_python, saved_bytes
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.pytorch_utils import Conv1D
 
 import torchmask as tm
-from torchmask._integrations import peft_lora
+from torchmask._integrations.peft import lora as peft_lora
 
 pytestmark = pytest.mark.filterwarnings("error:torchmask")
 
@@ -353,6 +356,19 @@ def test_a_quantised_base(device, bits, autocast, fused_calls):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
+def test_a_float16_quantised_layer_under_bfloat16_autocast(device, bits):
+    layer = quantised_model(bits, device).base_model.model[0]
+    layer.base_layer.register_forward_hook(lambda _, __, y: y.half())  # As it is on a GPU.
+    x, dtypes = torch.randn(16, 256, device=device, dtype=torch.float16), []
+    for prepare in (tm.unpatch, tm.patch):
+        prepare(layer)
+        with torch.autocast("cuda", torch.bfloat16), torch.autocast(device, torch.bfloat16):
+            torch.set_autocast_enabled("cuda", True)  # peft asks only of that, on any device.
+            dtypes.append(layer(x).dtype)
+    assert dtypes == [torch.float32] * 2
+
+
+@pytest.mark.parametrize("bits", [4, 8])
 def test_a_quantised_layer_saves_little_pickles_and_unpatches(device, bits):
     model = quantised_model(bits, device)
     layer, stock = model.base_model.model[0], type(model.base_model.model[0])
@@ -417,3 +433,125 @@ print(bool(imported), torch.load(sys.argv[1], weights_only=False)(torch.ones(32)
 """
     process = run_python(code, tmp_path / "model.pt")
     assert process.stdout == "False torch.Size([8])\n", process.stderr
+
+
+def test_a_failure_under_autocast_keeps_its_cause(device):
+    model = lora_model(device)
+    tm.patch(model)
+    endless = torch.ones((), device=device).expand(2**44, 32)
+    with torch.autocast(device, torch.bfloat16), pytest.raises(RuntimeError, match="memory"):
+        model(endless)
+
+
+CHANGES = {
+    "eval": lambda model: model.eval(),
+    "a counter ends": lambda model: FlopCounterMode(display=False),
+    "a hook on lora_A ends": lambda model: model.base_model.model[
+        0
+    ].lora_A.default.register_forward_hook(lambda *_: None),
+    "a hook on the base ends": lambda model: model.base_model.model[
+        0
+    ].base_layer.register_forward_hook(lambda *_: None),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("around", ["forward", "backward"])
+def test_a_checkpoint_runs_again_by_the_path_that_it_took(device, change, around):
+    @contextlib.contextmanager
+    def changed(model, part):
+        effect = CHANGES[change](model) if part == around else None
+        with effect if hasattr(effect, "__exit__") else contextlib.nullcontext():
+            yield
+        model.train()
+
+    warnings.filterwarnings("ignore", "torchmask runs peft's forward")
+    model, results = lora_model(device, lora_dropout=0), []
+    x = torch.randn(5, 32, device=device, requires_grad=True)
+    for prepare in (tm.unpatch, tm.patch):
+        prepare(model)
+        model.zero_grad()
+        with changed(model, "forward"):
+            y = checkpoint(model, x * 1, use_reentrant=False)
+        with changed(model, "backward"):
+            y.square().sum().backward()
+        results.append([p.grad for p in model.parameters() if p.requires_grad])
+    assert_close(*results)
+
+
+def test_a_float8_base_under_autocast(device, fused_calls):
+    model = lora_model(device, lora_dropout=0)
+    for layer in model.base_model.model[::2]:
+        layer.base_layer.to(torch.float8_e4m3fn)
+    x = torch.randn(5, 32, device=device, requires_grad=True)
+    with torch.autocast(device, torch.bfloat16):
+        expected = output_and_gradients(model, x)
+        tm.patch(model)
+        assert_close(output_and_gradients(model, x), expected, rtol=0.05, atol=0.05)
+    assert fused_calls == ["lora_add", "lora_add"]
+
+
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_a_nested_batch(device, layout):
+    model = lora_model(device, lora_dropout=1e-9)
+    rows = [torch.randn(length, 32, device=device) for length in (3, 5)]
+    x = torch.nested.nested_tensor(rows, layout=layout)
+    expected = model(x).unbind()
+    tm.patch(model)
+    with pytest.warns(UserWarning, match="its input is not a dense tensor"):
+        assert_close(model(x).unbind(), expected)
+    dropped = torch.cat(tm.nn.Dropout()(x).unbind()) / torch.cat(rows)
+    assert dropped.unique().tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_tensor_for_scaling(device, compiled):
+    model = lora_model(device, lora_dropout=0, lora_bias=True)
+    scaling = torch.tensor(1.5, device=device, requires_grad=True)
+    for layer in model.base_model.model[::2]:
+        layer.scaling["default"] = scaling
+    x = torch.randn(5, 32, device=device)
+    expected = model(x), torch.autograd.grad(model(x).square().sum(), scaling)
+    tm.patch(model)
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+    assert_close((run(x), torch.autograd.grad(run(x).square().sum(), scaling)), expected)
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_adapters_that_come_after_patch_are_fused(fused_calls, copied):
+    base = nn.Sequential(nn.Linear(32, 24), nn.Dropout(), nn.Linear(24, 8))
+    assert tm.patch(base) == ["1"]
+    model = with_adapters(copy.deepcopy(base) if copied else base)
+    model(torch.ones(5, 32))
+    assert fused_calls == BOTH_FUSED
+    assert tm.patch(model) == []
+
+
+def test_later_adapters_are_named_if_declined_and_left_after_unpatch(fused_calls):
+    bases = [nn.Sequential(nn.Linear(32, 24), nn.Dropout(), nn.Linear(24, 8)) for _ in range(2)]
+    for base in bases:
+        tm.patch(base)
+    with pytest.warns(UserWarning, match="the new LoRA layer '0' .* it uses Dora") as caught:
+        with_adapters(bases[0], use_dora=True)
+    assert len(caught) == 1
+    tm.unpatch(bases[1])
+    with_adapters(bases[1])(torch.ones(5, 32))
+    assert fused_calls == []
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_diffusers_layerwise_casting(patch_first, fused_calls):
+    casting = pytest.importorskip("diffusers.hooks.layerwise_casting")
+    model = lora_model(lora_dropout=0)
+    reference = copy.deepcopy(model)
+
+    def cast(model):
+        casting.apply_layerwise_casting(model, torch.float8_e4m3fn, torch.float32, ("lora_",))
+
+    cast(reference)
+    for step in (tm.patch, cast) if patch_first else (cast, tm.patch):
+        step(model)
+    x = torch.randn(5, 32)
+    assert_close(model(x), reference(x))
+    assert fused_calls == ["lora_add", "lora_add"]
+    assert len(tm.unpatch(model)) == 2

@@ -1,8 +1,10 @@
 """`patch(model, skip_ignored_labels=True)`."""
 
+import contextlib
 import copy
 import inspect
 import pickle
+import sys
 import warnings
 
 import peft
@@ -11,11 +13,14 @@ import torch
 import transformers
 from accelerate import Accelerator, hooks
 from accelerate.state import AcceleratorState
+from accelerate.utils import convert_to_fp32
 from support import assert_same, run_python
-from tiny_models import VOCABULARY, labelled_batch, language_models, loss_and_gradients, tiny_model
+from tiny_models import VOCABULARY, labelled_batch, loss_and_gradients, tiny_model
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map
+from torch.utils.checkpoint import checkpoint
 
 import torchmask as tm
 
@@ -52,7 +57,7 @@ def compare(model, stock, *args, **batch):
 def assert_served(model, stock, *args, **batch):
     output, stock_output = compare(model, stock, *args, **batch)
     assert output.logits is None
-    assert type(output) is type(stock_output)
+    assert isinstance(output, type(stock_output))
 
 
 def assert_declined(reason, model, stock, **batch):
@@ -60,6 +65,21 @@ def assert_declined(reason, model, stock, **batch):
         output, stock_output = compare(model, stock, **batch)
     assert type(output.logits) is torch.Tensor
     assert_close(output.logits, stock_output.logits)
+
+
+@contextlib.contextmanager
+def rows_of_logits():
+    """Yields a list that gets the number of rows of each cross-entropy."""
+    seen = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is F.cross_entropy:
+                seen.append(len(args[0]))
+            return function(*args, **kwargs or {})
+
+    with Watch():
+        yield seen
 
 
 @pytest.mark.parametrize("name", CAUSAL + MASKED)
@@ -75,31 +95,12 @@ def test_the_head_sees_only_labelled_positions(device, name, lora, checkpointing
         task = "CAUSAL_LM" if name in CAUSAL else None
         model = with_lora(model, target_modules=targets, lora_dropout=0.1, task_type=task)
     model, stock = with_and_without(model)
-    seen = []
-    model.get_output_embeddings().register_forward_hook(lambda _, __, y: seen.append(y.shape))
     for density in (0.4, 1, 0):
         batch = labelled_batch(device, density)
-        assert_served(model, stock, **batch)
+        with rows_of_logits() as seen:
+            assert_served(model, stock, **batch)
         labels = batch["labels"][:, 1:] if name in CAUSAL else batch["labels"]
-        assert seen == [(int((labels != -100).sum()), VOCABULARY)]
-        seen.clear()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", language_models())
-def test_every_language_model_has_the_stock_loss_or_is_declined_aloud(name, record_property):
-    batch = labelled_batch()
-    try:
-        model = tiny_model(name)
-        loss_and_gradients(copy.deepcopy(model), **batch)
-    except Exception as error:
-        pytest.skip(f"the stock model does not train on a tiny config: {error!r:.100}")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        output, _ = compare(*with_and_without(model), **batch)
-    declined = any("output head" in str(w.message) or "its loss" in str(w.message) for w in caught)
-    assert declined == (output.logits is not None)
-    record_property("outcome", "declined" if declined else "served")
+        assert seen == [int((labels != -100).sum()) + 1, batch["labels"].numel()]
 
 
 @pytest.mark.parametrize("density", [0.4, 0])
@@ -176,79 +177,110 @@ def with_loss(function, device="cpu"):
     return models
 
 
-def test_a_cross_entropy_with_options_is_served(device):
-    weight = torch.rand(VOCABULARY, device=device)
+class Total(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.shape = x.shape
+        return x.sum()
 
-    def loss(logits, labels):
-        return usual_loss(2 * logits + weight, labels, weight=weight, label_smoothing=0.1)
-
-    assert_served(*with_loss(loss, device), **labelled_batch(device))
-
-
-def scaled_in_place(logits, labels):
-    view, clone = logits[:], logits.clone()
-    logits.mul_(2)
-    return usual_loss(view, labels) + 3 * usual_loss(clone, labels)
+    @staticmethod
+    def backward(context, gradient):
+        return gradient.expand(context.shape)
 
 
-def logged_without_gradients(logits, labels):
-    with torch.no_grad(), torch.autocast(logits.device.type, torch.bfloat16):
-        logits.argmax(-1)
-    return usual_loss(logits, labels)
+def with_gradient_penalty(logits, labels):
+    loss = usual_loss(logits, labels)
+    return loss + torch.autograd.grad(loss, logits, create_graph=True)[0].square().sum()
 
 
 OWN_LOSSES = {
     "z-loss": lambda x, y: usual_loss(x, y) + 1e-2 * x.logsumexp(-1).square().mean(),
     "no shift": lambda x, y: F.cross_entropy(x.flatten(0, 1), y.flatten()),
-    "no reduction": lambda x, y: usual_loss(x, y, reduction="none").mean(),
-    "other labels": lambda x, y: usual_loss(x, y.clamp(min=0)),
-    "labels written": lambda x, y: usual_loss(x, y.clamp_(min=0)),
-    "labels padded": lambda x, y: usual_loss(x, F.pad(y[:, :-2], (0, 2), value=3)),
-    "part of the vocabulary": lambda x, y: usual_loss(x[..., :-2], y),
-    "by position": lambda x, y: usual_loss(x * torch.arange(12, device=x.device)[:, None], y),
-    "among other tensors": lambda x, y: usual_loss(torch.cat([x, x]), torch.cat([y, y])),
-    "in place": scaled_in_place,
-    "logged": logged_without_gradients,
+    "a gradient penalty": with_gradient_penalty,
+    "an autograd function": lambda x, y: usual_loss(x, y) + Total.apply(x),
+    "checkpointed": lambda x, y: checkpoint(usual_loss, x, y, use_reentrant=False),
 }
 
 
 @pytest.mark.parametrize("loss", OWN_LOSSES)
-def test_a_loss_that_needs_other_logits_gets_them_with_one_warning(device, loss):
+def test_a_users_loss_gets_all_logits_with_one_warning(device, loss):
     models = with_loss(OWN_LOSSES[loss], device)
-    assert_declined("output head of LlamaForCausalLM", *models, **labelled_batch(device))
+    assert_declined("its loss function was replaced", *models, **labelled_batch(device))
     compare(*models, **labelled_batch(device))
 
 
-def test_a_gradient_that_would_be_lost_is_an_error():
-    class Total(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            context.shape = x.shape
-            return x.sum()
+@pytest.mark.parametrize("name", [LLAMA, BERT])
+def test_so_does_a_replaced_cross_entropy(device, name, monkeypatch):
+    stock = F.cross_entropy
+    monkeypatch.setattr(
+        F, "cross_entropy", lambda x, y, **options: stock(x, y, **options) + Total.apply(x)
+    )
+    models = with_and_without(tiny_model(name, device))
+    assert_declined("its loss function was replaced", *models, **labelled_batch(device))
 
-        @staticmethod
-        def backward(context, gradient):
-            return gradient.expand(context.shape)
 
-    model, _ = with_loss(lambda x, y: usual_loss(x, y) + Total.apply(x))
-    with pytest.warns(UserWarning, match="its call of sum"):
-        loss = model(**labelled_batch()).loss
-    with pytest.raises(RuntimeError, match="custom autograd function"):
-        loss.backward()
+@pytest.mark.parametrize("how", ["hook", "pre-hook", "wrapped forward"])
+def test_a_z_loss_that_code_on_the_head_takes(device, how):
+    def z_loss(model):
+        head, taken = model.lm_head, []
+        if how == "hook":
+            head.register_forward_hook(lambda _, __, y: taken.append(y))
+        elif how == "pre-hook":
+            head.register_forward_pre_hook(lambda _, args: taken.append(args[0] @ head.weight.T))
+        else:
+            head.forward = lambda x, own=head.forward: taken.append(own(x)) or taken[-1]
+        return model(**batch).loss + taken[0].logsumexp(-1).square().mean()
+
+    batch, (model, stock) = labelled_batch(device), with_and_without(tiny_model(LLAMA, device))
+    with pytest.warns(UserWarning, match="a hook or a wrapped forward on its Linear"):
+        assert_close(z_loss(model), z_loss(stock))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("evaluates_between", [False, True])
+def test_the_head_and_the_loss_inside_a_checkpoint(device, reentrant, evaluates_between):
+    def gradients(model):
+        def loss(embeddings):
+            return model(inputs_embeds=embeddings, labels=batch["labels"]).loss
+
+        result = checkpoint(
+            loss, model.model.embed_tokens(batch["input_ids"]), use_reentrant=reentrant
+        )
+        model.train(not evaluates_between)
+        result.backward()
+        return [p.grad for p in model.parameters()]
+
+    batch = labelled_batch(device)
+    assert_close(*map(gradients, with_and_without(tiny_model(LLAMA, device))))
+
+
+@pytest.mark.parametrize(
+    "rebuilt", [lambda output: output, convert_to_fp32, lambda o: tree_map(lambda x: x, o)]
+)
+def test_no_other_field_takes_the_place_of_the_logits(device, rebuilt):
+    model, _ = with_and_without(tiny_model(LLAMA, device))
+    output = rebuilt(model(**labelled_batch(device), output_hidden_states=True))
+    loss, logits, hidden_states = output[:3]
+    assert (loss is output.loss, logits, output.logits) == (True, None, None)
+    assert hidden_states[-1].shape == (3, 12, 32)
+    assert model(**labelled_batch(device))[1] is None
+
+
+def test_labels_of_the_wrong_shape_get_stocks_error_and_leave_the_option_on(device):
+    (model, stock), batch = with_and_without(tiny_model(LLAMA, device)), labelled_batch(device)
+    with (
+        pytest.warns(UserWarning, match="its labels"),
+        pytest.raises(ValueError, match="batch_size"),
+    ):
+        model(**batch | {"labels": batch["labels"][:, 1:]})
+    assert_served(model, stock, **batch)
 
 
 def test_a_head_that_is_given_other_rows_is_declined():
     batch = labelled_batch()
     batch["shift_labels"] = batch["labels"][:, -4:].contiguous().view(-1)
     models = with_and_without(tiny_model(LLAMA))
-    assert_declined("one row for each label", *models, **batch, logits_to_keep=4)
-
-
-def test_a_call_that_cannot_be_served_leaves_later_ones_served():
-    (model, stock), batch = with_and_without(tiny_model(LLAMA)), labelled_batch()
-    with torch.inference_mode(), pytest.warns(UserWarning, match="in inference mode"):
-        assert_same(model(**batch).logits, stock(**batch).logits)
-    assert_served(model, stock, **batch)
+    assert_declined("its labels are not", *models, **batch, logits_to_keep=4)
 
 
 @pytest.mark.parametrize(
@@ -263,7 +295,7 @@ def test_a_hook_that_would_get_the_logits_gets_all_of_them(name, register):
     (model, stock), batch = with_and_without(tiny_model(BERT)), labelled_batch()
     seen = []
     with register(model.get_submodule(name), lambda *args: seen.append(args[-1][0].shape[-2])):
-        assert_declined("a hook expects", model, stock, **batch)
+        assert_declined("a hook or a wrapped forward", model, stock, **batch)
     assert seen == [batch["labels"].shape[1]]
     assert_served(model, stock, **batch)
 
@@ -271,7 +303,7 @@ def test_a_hook_that_would_get_the_logits_gets_all_of_them(name, register):
 def test_a_head_that_may_mix_positions_is_declined():
     model = tiny_model(LLAMA)
     model.lm_head = nn.Sequential(nn.Softmax(1), model.lm_head)
-    with pytest.warns(UserWarning, match="the model itself: its output head has a Sequential"):
+    with pytest.warns(UserWarning, match="the model itself: its Softmax may mix positions"):
         assert tm.patch(model, skip_ignored_labels=True) == []
     assert type(model) is transformers.LlamaForCausalLM
 
@@ -279,6 +311,16 @@ def test_a_head_that_may_mix_positions_is_declined():
 def test_a_model_with_no_head_is_named():
     with pytest.warns(UserWarning, match="cannot skip ignored labels"):
         assert tm.patch(tiny_model("BertForSequenceClassification"), skip_ignored_labels=True)
+
+
+def test_an_old_transformers_is_declined_with_the_minimum(monkeypatch):
+    model = tiny_model(LLAMA)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
+    for option in ("skip_ignored_labels", "skip_padding"):
+        with pytest.warns(
+            UserWarning, match=r"needs transformers 5\.17 or a later 5\.x, not 4\.57"
+        ):
+            assert tm.patch(model, **{option: True}) == []
 
 
 def test_an_error_leaves_no_hook_behind():
@@ -337,11 +379,13 @@ def test_a_model_that_accelerate_wrapped_before():
     assert_served(model, stock, **labelled_batch())
 
 
-def test_unpatch_reaches_inside_accelerates_autocast():
+@pytest.mark.parametrize("unwraps", [False, True])
+def test_accelerates_autocast_keeps_the_option_until_unpatch(unwraps):
     (model, _), batch = with_and_without(tiny_model(LLAMA)), labelled_batch()
     AcceleratorState._reset_state(reset_partial_state=True)
     try:
-        model = Accelerator(cpu=True, mixed_precision="bf16").prepare(model)
+        accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+        model = accelerator.unwrap_model(accelerator.prepare(model), keep_fp32_wrapper=not unwraps)
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
     assert model(**batch).logits is None

@@ -1,10 +1,14 @@
 """Tiny random language models from transformers, and batches for them."""
 
+import contextlib
 import inspect
+from unittest import mock
 
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
+
+from torchmask._integrations.transformers import packing
 
 VOCABULARY = 128
 
@@ -67,6 +71,12 @@ def language_models():
     return sorted({*causal.values(), *masked.values()})
 
 
+def classifiers():
+    sequence = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    token = modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
+    return sorted({*sequence.values(), *token.values()})
+
+
 def tiny_config(config_class, **options):
     defaults = config_class()
     accepted = inspect.signature(config_class).parameters
@@ -115,3 +125,64 @@ def loss_and_gradients(model, *args, **batch):
     output[0].backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return (output[0].detach(), gradients), output
+
+
+def exact_model(name, device="cpu", **options):
+    """With no dropout, with windows shorter than a row, and with weights that make errors show."""
+    config_class = getattr(transformers, name).config_class
+    accepted, settings = inspect.signature(config_class).parameters, {}
+    for key, value in vars(config_class()).items():
+        if key not in accepted or isinstance(value, bool):
+            continue
+        if isinstance(value, int | float) and ("drop" in key or "jitter" in key):
+            settings[key] = type(value)(0)
+        elif key in ("sliding_window", "local_attention", "attention_chunk_size"):
+            settings[key] = 4
+        elif key in ("initializer_range", "init_std"):
+            settings[key] = 0.2
+    return tiny_model(name, device, **settings | options)
+
+
+# Each row's tokens, as a letter for each id and a dot for padding.
+LAYOUTS = {
+    "right": ["abcdefghijkl", "mnopq.......", "rs..........", "tuvwxyzab..."],
+    "left": ["abcdefghijkl", ".......mnopq", "..........rs", "...tuvwxyzab"],
+    "both": ["..abcdefgh..", "....ijk.....", "lmnopqrstu..", ".abcdefghij."],
+    "holes": ["abc..defghij", "k.lmnop.qr..", "stuvwx....yz", "ab.........."],
+    "prefixes": ["abcdefghij..", "zyx.........", "abcdefuvw...", "abcq........", "abcdefgh...."],
+    "prompts": ["..abcdefgh..", "...zyxwv....", "..abcdefuvw.", "...zyxwutsrq", "..abcdefgh.."],
+}
+
+
+def padded_batch(layout, device="cpu", pad=0):
+    """Each real token that follows another has a label."""
+    rows = LAYOUTS[layout] if isinstance(layout, str) else layout
+    ids = torch.tensor([[pad if c == "." else ord(c) - 90 for c in row] for row in rows])
+    mask = torch.tensor([[c != "." for c in row] for row in rows])
+    labels = ids.masked_fill(~(mask & torch.nn.functional.pad(mask[:, :-1], (1, 0))), -100)
+    batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+@contextlib.contextmanager
+def tokens_run():
+    """Yields a list that gets, for each packed call, the number of the batch's tokens that ran."""
+    counts, run = [], packing.run
+
+    def counting(body, forward, arguments, tokens):
+        counts.append(tokens.count - 1)  # One more is not the batch's.
+        return run(body, forward, arguments, tokens)
+
+    with mock.patch.object(packing, "run", counting):
+        yield counts
+
+
+def assert_like_stock(actual, expected, tolerance=2e-4):
+    """For a loss and its gradients. A gradient that is only rounding error may be any such."""
+    (loss, gradients), (stock_loss, stock_gradients) = actual, expected
+    torch.testing.assert_close(loss, stock_loss, rtol=tolerance, atol=0, equal_nan=True)
+    assert gradients.keys() == stock_gradients.keys()
+    greatest = max(float(g.abs().max()) for g in stock_gradients.values() if g.numel())
+    for name, stock in stock_gradients.items():
+        scale = max(float(stock.abs().max()) if stock.numel() else 0, greatest / 100)
+        torch.testing.assert_close(gradients[name], stock, rtol=0, atol=tolerance * scale, msg=name)

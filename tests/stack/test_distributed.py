@@ -3,13 +3,14 @@
 import copy
 import datetime
 import os
+import sys
 
 import programs
 import pytest
 import torch
 import torch.distributed as dist
 from programs import value_and_gradient
-from support import assert_same
+from support import ROOT, assert_same
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -79,7 +80,7 @@ def dropout_equals_the_unsharded_one(device):
         for function in functions:
             assert_close(whole(with_seed(function, sharded)), with_seed(function, x))
         with CommDebugMode() as traffic:
-            result = tm.dropout(sharded)
+            result = tm.dropout(sharded, seed=1)
         assert traffic.get_total_counts() == 0
         assert list(result.placements) == placements
 
@@ -97,15 +98,17 @@ def dropout_compiles(device):
     assert_close(whole(with_seed(compiled, sharded)), with_seed(tm.dropout, x))
 
 
-def generators_must_agree(device):
-    sharded = distribute_tensor(torch.ones(8, device=device), line(device), [Shard(0)])
-    torch.manual_seed(dist.get_rank() // 3)
-    if dist.get_world_size() == 4:
-        with pytest.raises(RuntimeError, match="different generator states"):
-            tm.dropout(sharded)
-    assert_same(
-        tm.dropout(sharded, seed=4).full_tensor(), tm.dropout(sharded.full_tensor(), seed=4)
-    )
+def replicas_agree_whatever_their_generators_hold(device):
+    size, x = dist.get_world_size(), torch.ones(8, 64, device=device)
+    grid = init_device_mesh(device, (2, size // 2) if size > 1 else (1, 1))
+    for placements in ([Replicate(), Replicate()], [Shard(1), Replicate()]):
+        replicated = distribute_tensor(x, grid, placements)
+        tm.dropout(replicated)
+        torch.manual_seed(0)
+        expected = tm.dropout(x)
+        torch.manual_seed(0)
+        torch.rand(dist.get_rank(), device=device)
+        assert_same(tm.dropout(replicated).full_tensor(), expected)
 
 
 def other_ops_are_right(device):
@@ -123,7 +126,7 @@ def other_ops_are_right(device):
 
 def test_dtensor(device, tmp_path):
     checks = (
-        generators_must_agree,
+        replicas_agree_whatever_their_generators_hold,
         dropout_equals_the_unsharded_one,
         dropout_compiles,
         other_ops_are_right,
@@ -161,3 +164,33 @@ def data_parallel_training(device):
 
 def test_ddp_and_fsdp_train_as_one_process_does(device, tmp_path):
     run_on_ranks(2, tmp_path, device, data_parallel_training)
+
+
+def only_one_rank_packs(device):
+    sys.path.append(str(ROOT / "tests/integrations"))
+    from tiny_models import exact_model, padded_batch, tokens_run
+
+    tm.load_ops()
+    torch.ops.torchmask._ignore_thresholds(True)
+    stock, size = exact_model("LlamaForCausalLM", device), dist.get_world_size()
+    batches = [padded_batch(rows, device) for rows in ("prompts", ["abcd", "efgh"])]
+    ddp, sharded = copy.deepcopy(stock), copy.deepcopy(stock)
+    for model in (ddp, sharded):
+        model.gradient_checkpointing_enable()
+        tm.patch(model, share_prefixes=True, skip_ignored_labels=True)
+    for module in (*sharded.model.layers, sharded):
+        fully_shard(module, mesh=line(device))
+    for batch in batches[:size]:
+        (stock(**batch).loss / size).backward()
+    for model in (torch.nn.parallel.DistributedDataParallel(ddp), sharded):
+        with tokens_run() as counts:
+            model(**batches[dist.get_rank()]).loss.backward()
+        assert bool(counts) == (dist.get_rank() == 0)
+        gradients = [
+            p.grad.full_tensor() if isinstance(p, DTensor) else p.grad for p in model.parameters()
+        ]
+        assert_close(gradients, [p.grad for p in stock.parameters()], rtol=1e-4, atol=1e-5)
+
+
+def test_ddp_and_fsdp_where_only_one_rank_packs(device, tmp_path):
+    run_on_ranks(2, tmp_path, device, only_one_rank_packs)

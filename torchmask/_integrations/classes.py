@@ -1,10 +1,11 @@
-"""Changes the class of a live module, which FSDP2 or accelerate may have got to first."""
+"""Changes the class of a live module, which FSDP2, accelerate or diffusers may have wrapped."""
 
 import sys
 from types import MethodType
 from typing import Any
 
 from torch.nn import Module
+from torch.nn.modules import module as torch_modules
 
 
 def own_class(module: Module) -> type:
@@ -17,21 +18,42 @@ def own_class(module: Module) -> type:
 
 def change_class(module: Module, new: type) -> None:
     """Make `new` the module's own class, and keep whatever was wrapped around the old one."""
-    # accelerate stores the bound `forward` on the module, where it would outlive the class.
-    stored = [name for name, value in vars(module).items() if _is_own_forward(module, value)]
+    # A wrapper stores the bound `forward`, which would outlive the class.
+    stored = [
+        (attributes, name)
+        for attributes in (vars(module), *_diffusers_wrappers(module))
+        for name, value in attributes.items()
+        if _is_own_forward(module, value)
+    ]
     current = type(module)
     if own_class(module) is not current:
         new = type(current.__name__, (current.__bases__[0], new), dict(vars(current)))
     module.__class__ = new
-    for name in stored:
-        vars(module)[name] = MethodType(type(module).forward, module)
+    for attributes, name in stored:
+        attributes[name] = MethodType(type(module).forward, module)
 
 
 def hides_forward(module: Module) -> bool:
     """Whether a wrapper holds the module's `forward` where `change_class` cannot replace it."""
     attributes = vars(module)
-    innermost = attributes.get("_old_forward", attributes.get("forward"))
-    return innermost is not None and not _is_own_forward(module, innermost)
+    held = [attributes.get("_old_forward", attributes.get("forward"))]  # The first is accelerate's.
+    if held == [None]:
+        return False
+    held += [value for wrapper in _diffusers_wrappers(module) for value in wrapper.values()]
+    return not any(_is_own_forward(module, value) for value in held)
+
+
+def _diffusers_wrappers(module: Module) -> list[dict[str, Any]]:
+    return list(map(vars, getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())))
+
+
+def global_hooks() -> list[Any]:
+    return [
+        *torch_modules._global_forward_pre_hooks.values(),
+        *torch_modules._global_forward_hooks.values(),
+        *torch_modules._global_backward_pre_hooks.values(),
+        *torch_modules._global_backward_hooks.values(),
+    ]
 
 
 def is_watched(module: Module) -> bool:

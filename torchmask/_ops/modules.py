@@ -48,7 +48,24 @@ class Dropout(_Module, torch.nn.Dropout):
         self.shared_dims = tuple(shared_dims)
 
     def _drop(self, input: Tensor) -> Tensor:
+        if getattr(input, "is_nested", False) is True and not self.shared_dims:
+            return self._drop_nested(input) if self.training and self.p else input
         return dropout(input, self.p, self.training, self.inplace, shared_dims=self.shared_dims)
+
+    def _drop_nested(self, input: Any) -> Tensor:
+        """torch's module takes nested tensors, so a patched model may be given them."""
+        if input.layout is torch.jagged:
+            dropped = torch.nested.nested_tensor_from_jagged(
+                dropout(input.values(), self.p),
+                input.offsets(),
+                input.lengths(),
+                input._ragged_idx,
+                input._maybe_min_seqlen,
+                input._maybe_max_seqlen,
+            )
+        else:
+            dropped = torch.nested.as_nested_tensor([dropout(t, self.p) for t in input.unbind()])
+        return cast(Tensor, input.copy_(dropped) if self.inplace else dropped)
 
     def extra_repr(self) -> str:
         shared = f", shared_dims={self.shared_dims}" if self.shared_dims else ""

@@ -2,18 +2,20 @@
 
 from peft.tuners.lora import bnb
 
-from torchmask._integrations.peft_lora import FusedLora
+from torchmask._integrations.peft.lora import FusedLora
 
 
 class _LoraLinear4bit(FusedLora, bnb.Linear4bit):
     __module__ = "torchmask.nn"
+    _promotes_under_autocast = True
 
 
 class _LoraLinear8bit(FusedLora, bnb.Linear8bitLt):
     __module__ = "torchmask.nn"
+    _promotes_under_autocast = True
 
 
-REPLACEMENTS: dict[type, type] = {
+CLASSES: dict[type, type] = {
     bnb.Linear4bit: _LoraLinear4bit,
     bnb.Linear8bitLt: _LoraLinear8bit,
 }

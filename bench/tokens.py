@@ -1,0 +1,162 @@
+"""Batches of uneven rows: stock, patched to run each token once, and what bounds the gain."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torchmask as tm
+from bench import measure, models
+from bench.case import Row
+
+Batch = dict[str, Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A row has a prompt, which its group shares and which has no labels, and then its own text."""
+
+    count: int
+    median: int  # Of the text's length, which is log-normal.
+    cap: int
+    prompt: int = 0  # Its length is 0.5 to 1.5 times this.
+    group: int = 1
+    sigma: float = 0.7
+
+    def draw(self) -> tuple[Batch, int]:
+        """Also returns the number of positions that must run."""
+        torch.manual_seed(0)
+        prompts = (self.prompt * (0.5 + torch.rand(self.count // self.group))).long()
+        texts = (
+            (self.median * (self.sigma * torch.randn(self.count)).exp()).clamp(1, self.cap).long()
+        )
+        starts = prompts.repeat_interleave(self.group)[:, None]
+        columns = torch.arange(int((starts[:, 0] + texts).max()))
+        ids = torch.randint(1000, 30000, (self.count, len(columns)))
+        ids = ids[:: self.group].repeat_interleave(self.group, 0).where(columns < starts, ids)
+        mask = columns < starts + texts[:, None]
+        labels = ids.masked_fill(~mask | (columns < starts), -100)
+        batch = {"input_ids": ids * mask, "attention_mask": mask.long(), "labels": labels}
+        return batch, int(prompts.sum() + texts.sum())
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    make: Callable[[], Any]
+    rows: Rows
+    most: float  # The target, as a multiple of the time of `baseline`.
+    baseline: str = "needed"  # Stock's time times the share that must run, or a contestant.
+    trains: bool = True
+    checkpointed: bool = False
+    compiles: bool = False
+
+
+def _classifier(**sizes: int) -> Any:
+    import transformers
+
+    return transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))
+
+
+_minilm = partial(_classifier, hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
+
+
+def _llama() -> Any:
+    return models.with_lora(models.llama(), torch.float32, p=0)
+
+
+def _in_full_rows(batch: Batch, needed: int) -> Batch:
+    """As many tokens and labels, with no padding. A token's row is as long as on average."""
+    lengths = batch["attention_mask"].sum(1)
+    rows = max(1, round(needed / float(lengths.square().sum() / lengths.sum())))
+    ids = torch.randint(1000, 30000, (rows, needed // rows))
+    share = (batch["labels"] != -100).sum() / needed
+    return {"input_ids": ids, "labels": ids.masked_fill(torch.rand(ids.shape) >= share, -100)}
+
+
+def _step(model: Any, batch: Batch, device: str) -> None:
+    with (
+        torch.autocast(device, torch.bfloat16, enabled=device == "cuda"),
+        torch.set_grad_enabled(model.training),
+    ):
+        loss = model(**batch).loss
+    if model.training:
+        loss.backward()
+        model.zero_grad()
+
+
+def _compare(setup: Setup, device: str, compiles: bool) -> Row:
+    torch.compiler.reset()
+    batch, needed = setup.rows.draw()
+    with torch.device(device):
+        stock = setup.make().train(setup.trains)
+    if setup.checkpointed:
+        stock.gradient_checkpointing_enable({"use_reentrant": False})
+    is_causal = stock.can_generate()
+
+    def on_device(batch: Batch) -> Batch:
+        labels = batch["labels"] if is_causal else batch["input_ids"][:, 0] % 2
+        return {name: tensor.to(device) for name, tensor in (batch | {"labels": labels}).items()}
+
+    def patched(**options: bool) -> Any:
+        model = copy.deepcopy(stock)
+        tm.patch(model, skip_ignored_labels=is_causal, **options)
+        return model
+
+    unpacked, ours = patched(), patched(skip_padding=True, share_prefixes=is_causal)
+    contestants = {"stock": stock, "unpacked": unpacked, "ours": ours}
+    if compiles:
+        contestants |= {
+            "stock compiled": copy.deepcopy(stock),
+            "ours compiled": copy.deepcopy(ours),
+        }
+        models.compile_layers(contestants["stock compiled"])
+        models.compile_layers(contestants["ours compiled"])
+    steps = {name: partial(_step, m, on_device(batch), device) for name, m in contestants.items()}
+    steps["full rows"] = partial(_step, unpacked, on_device(_in_full_rows(batch, needed)), device)
+    rounds = 3 if device == "cpu" else 7 if setup.baseline == "needed" else 25
+    times = measure.median_times(steps, device, back_to_back=True, rounds=rounds)
+    peaks = {name: measure.peak_and_kept(step, device)[0] for name, step in steps.items()}
+
+    share = needed / batch["input_ids"].numel()
+    met = times["ours"] <= setup.most * times.get(setup.baseline, share * times["stock"])
+    target = f"<= {setup.most:g}x {setup.baseline}"
+    if setup.baseline == "needed" and not setup.checkpointed:
+        met, target = met and peaks["ours"] <= 1.1 * share * peaks["stock"], f"{target}, peak 1.1x"
+    return {
+        "needed": round(share, 3),
+        "ms": {name: round(time / 1e3, 1) for name, time in times.items()},
+        "peak_bytes": peaks,
+        "target": target,
+        "met": met,
+    }
+
+
+_ON_GPU = {
+    "BERT-base, 128 rows": Setup(_classifier, Rows(128, 180, 512), 1.15, compiles=True),
+    "BERT-base, 32 rows": Setup(_classifier, Rows(32, 180, 512), 0.7, "stock", compiles=True),
+    "BERT-base, 32 short rows": Setup(_classifier, Rows(32, 24, 128), 1.03, "stock"),
+    "MiniLM-L6, inference": Setup(_minilm, Rows(512, 80, 256), 1.2, trains=False, compiles=True),
+    "Llama, 8 rows": Setup(_llama, Rows(8, 500, 2048, 200), 0.7, compiles=True),
+    "Llama, checkpointed": Setup(_llama, Rows(8, 500, 2048, 200), 0.65, checkpointed=True),
+    "Llama, pairs": Setup(_llama, Rows(8, 250, 1024, 600, group=2), 0.75, compiles=True),
+    "Llama, groups of 8": Setup(_llama, Rows(16, 200, 512, 600, group=8), 1.0, compiles=True),
+    "BERT-base, no padding": Setup(_classifier, Rows(32, 256, 256, sigma=0), 1.02, "unpacked"),
+    "Llama, no padding": Setup(_llama, Rows(4, 512, 512, sigma=0), 1.02, "unpacked"),
+}
+_ON_CPU = {"MiniLM-L6, fine-tuned": Setup(_minilm, Rows(32, 80, 256), 1.25)}
+
+
+def runs(device: str, compiles: bool) -> Iterator[tuple[str, Callable[[], Row]]]:
+    for name, setup in (_ON_GPU if device == "cuda" else _ON_CPU).items():
+        yield name, partial(_compare, setup, device, compiles and setup.compiles)
+
+
+def describe(row: Row) -> str:
+    figures = (
+        f"{n} {ms} ms, {row['peak_bytes'][n] / 2**30:.1f} GiB" for n, ms in row["ms"].items()
+    )
+    return f"needed {row['needed']}; {'; '.join(figures)}"

@@ -1,0 +1,164 @@
+"""peft's LoRA linear layer on `lora_linear` and `lora_add`. Importing this imports peft.
+
+At small batches a training step is bound by the host. So the code that runs at every forward reads
+`_modules` and `_parameters` itself, where `Module.__getattr__` and peft's properties would take
+several times as long.
+"""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, cast
+
+import torch
+from peft.tuners import lora
+from torch import Tensor
+from torch.nn import Identity, Linear, Module, Parameter
+from transformers.pytorch_utils import Conv1D
+
+from torchmask._integrations.checkpoints import as_in_first_run
+from torchmask._integrations.classes import global_hooks, is_watched
+from torchmask._ops.lora import lora_add, lora_linear
+from torchmask._ops.modules import Dropout
+
+_DROPOUTS = (Dropout, Identity, torch.nn.Dropout)
+_PLAIN_TENSORS = (Parameter, Tensor)
+_REALS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
+
+
+# The adapters to fuse, and whether the base layer is fused with the first.
+_Path = tuple[list[str], bool]
+
+
+class FusedLora:
+    """The forward pass of the patched layers. It comes before peft's class among their bases."""
+
+    # `patch` sets these two. The layers of a model share the set, so that a reason is given once.
+    _torchmask_name = "a LoRA layer"
+    _torchmask_reported: set[str] | None = None
+    # Whether peft's layer, under CUDA's autocast, leaves its sum in the promoted dtype.
+    _promotes_under_autocast = False
+
+    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        path = as_in_first_run(self, "path", lambda: _choose_path(self, x, bool(args or kwargs)))
+        if path is None:
+            return cast(Tensor, super().forward(x, *args, **kwargs))  # type: ignore[misc]
+        return _fused_forward(self, path, x)
+
+
+class _LoraLinear(FusedLora, lora.Linear):
+    __module__ = "torchmask.nn"
+
+
+CLASSES: dict[type, type] = {lora.Linear: _LoraLinear}
+
+
+def obstacle(layer: Any, adapters: Iterable[str]) -> str | None:
+    """Why one of these adapters of the layer cannot be fused."""
+    for name in adapters:
+        if name in layer.lora_variant:
+            return f"it uses {type(layer.lora_variant[name]).__name__}"
+        a, b, dropout = _parts(layer, name)
+        if is_watched(a) or is_watched(b) or is_watched(dropout):
+            return "its lora_A, lora_B or dropout has a hook or a wrapped forward"
+        if type(a) is not Linear or type(b) is not Linear:
+            return f"its lora_A and lora_B are a {type(a).__name__} and a {type(b).__name__}"
+        kind = type(dropout)
+        if kind not in _DROPOUTS or (kind is Dropout and dropout.shared_dims):
+            return f"its dropout is a {kind.__name__} that may not drop each element on its own"
+        weight, bias = _weight_and_bias(a)
+        if bias is not None or weight.dtype not in _REALS:
+            return "its lora_A has a bias, or a dtype of 8 bits"
+        scaling = layer.scaling[name]
+        if isinstance(scaling, Tensor) and scaling.numel() != 1:
+            return "its scaling is not one number"
+    return None
+
+
+def _choose_path(layer: Any, x: Tensor, has_more_arguments: bool) -> _Path | None:
+    """None stands for peft's forward."""
+    if not layer.training or layer._disable_adapters or layer.merged_adapters:
+        return None
+    active, present = layer._active_adapter, layer._modules["lora_A"]._modules
+    adapters = [
+        name for name in ([active] if isinstance(active, str) else active) if name in present
+    ]
+    if reason := _obstacle_in_call(x, has_more_arguments) or obstacle(layer, adapters):
+        _report(layer, reason)
+        return None
+    return (adapters, _is_plain_linear(layer._modules["base_layer"])) if adapters else None
+
+
+def _obstacle_in_call(x: Tensor, has_more_arguments: bool) -> str | None:
+    if has_more_arguments:
+        return "it is called with more than its input"
+    if x.is_nested or x.layout is not torch.strided or x.dtype not in _REALS:
+        return "its input is not a dense tensor of 16 bits or more"
+    if global_hooks():
+        return "a global module hook expects lora_A and lora_B to be called"
+    return None
+
+
+def _parts(layer: Any, adapter: str) -> tuple[Any, Any, Any]:
+    children = layer._modules
+    return (
+        children["lora_A"]._modules[adapter],
+        children["lora_B"]._modules[adapter],
+        children["lora_dropout"]._modules[adapter],
+    )
+
+
+def _weight_and_bias(linear: Any) -> tuple[Tensor, Tensor | None]:
+    parameters = linear._parameters
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return linear.weight, linear.bias  # DataParallel and FSDP1 make them plain attributes.
+
+
+def _is_plain_linear(base: Module) -> bool:
+    """Whether calling the base layer would do no more than `F.linear` does."""
+    if (type(base) is not Linear and type(base) is not Conv1D) or is_watched(base):
+        return False
+    weight = _weight_and_bias(base)[0]
+    return type(weight) in _PLAIN_TENSORS and weight.dtype in _REALS
+
+
+def _fused_forward(layer: Any, path: _Path, x: Tensor) -> Tensor:
+    if not (x.requires_grad or torch.compiler.is_compiling()) and x.is_inference():
+        x = x.clone()  # Autograd cannot save an inference tensor. peft saves its dropped copy.
+    base, (adapters, fuses_base) = layer._modules["base_layer"], path
+    result = None if fuses_base else base(x)
+    if result is not None and layer._promotes_under_autocast and torch.is_autocast_enabled():
+        result = result.to(torch.promote_types(result.dtype, torch.get_autocast_dtype("cuda")))
+    for name in adapters:
+        lora_a, lora_b, dropout = _parts(layer, name)
+        a, (b, bias_b) = _weight_and_bias(lora_a)[0], _weight_and_bias(lora_b)
+        p = dropout.p if type(dropout) is not Identity and dropout.training else 0.0
+        scaling = layer.scaling[name]
+        if isinstance(scaling, Tensor):  # It may change in a compiled graph, or need a gradient.
+            b, bias_b = (t if t is None else t * scaling.reshape(()) for t in (b, bias_b))
+            scaling = 1.0
+        if result is None:
+            weight, bias = _weight_and_bias(base)
+            weight = weight if type(base) is Linear else weight.t()
+            result = lora_linear(x, weight, bias, a, b, scaling, p)
+        else:
+            result = lora_add(result, x, a, b, scaling, p)
+        if bias_b is not None:
+            result = torch.add(result, bias_b, alpha=scaling).to(result.dtype)
+    return cast(Tensor, result)
+
+
+def _report(layer: FusedLora, reason: str) -> None:
+    # Compiled code must not change the set, and warns once anyway, while it is traced.
+    if not torch.compiler.is_compiling() and layer._torchmask_reported is not None:
+        if reason in layer._torchmask_reported:
+            return
+        layer._torchmask_reported.add(reason)
+    _warn(layer._torchmask_name, reason)
+
+
+@torch.compiler.assume_constant_result  # Dynamo runs this, where tracing it would break the graph.
+def _warn(name: str, reason: str) -> None:
+    warnings.warn(
+        f"torchmask runs peft's forward for {name!r} and any layer like it: {reason}", stacklevel=1
+    )

@@ -1,0 +1,101 @@
+"""The rewrites that spare transformers' models work: padding, repeated prefixes, ignored labels.
+
+A *body* is a stack of blocks with no task, such as `LlamaModel`. A *head model* holds a body and
+computes a loss, as `LlamaForCausalLM` does. Only the other modules here import transformers.
+
+    models.py      the class of a patched model, whose forward takes over the calls below
+    calls.py       which calls can be served, and what a served call does
+    plan.py        which tokens run, worked out on the host
+    tokens.py      that plan on the device, which transfers.py brings there
+    packing.py     a body on those tokens, laid end to end
+    attention.py   attention over such tokens
+    labels.py      an output head on the labelled positions
+    token_wise.py  which modules and hooks cannot tell the difference
+    verified.py    the classes that the tests have shown to work
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch.nn import Module
+from torch.torch_version import TorchVersion
+
+from torchmask._integrations.classes import hides_forward
+from torchmask._integrations.rewrite import HIDDEN_FORWARD, Request, Rewrite
+
+_OLDEST, _FIRST_UNKNOWN = "5.17", "6"
+
+
+class _ModelRewrite(Rewrite):
+    options: frozenset[str]  # Those that it serves.
+
+    def find(self, request: Request) -> Iterator[tuple[str, Module]]:
+        """The outermost models of its kind."""
+        base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+        inside: set[Module] = set()
+        for name, module in request.model.named_modules() if self.options & request.options else ():
+            if isinstance(module, base) and module not in inside and self._is_of_kind(module):
+                inside.update(module.modules())
+                yield name, module
+
+    def obstacle(self, module: Module, request: Request) -> str | None:
+        version = sys.modules["transformers"].__version__
+        if not TorchVersion(_OLDEST) <= TorchVersion(version) < _FIRST_UNKNOWN:
+            return f"it needs transformers {_OLDEST} or a later 5.x, not {version}"
+        return None
+
+    def undo(self, module: Module) -> bool:
+        # Until this is imported, by `patch` or by a pickle, no model is patched.
+        models = sys.modules.get(f"{__name__}.models")
+        return models is not None and bool(models.restore(module))
+
+    def _is_of_kind(self, model: Any) -> bool:
+        return True
+
+
+class LanguageHeads(_ModelRewrite):
+    plural = "language models"
+    options = frozenset({"skip_ignored_labels"})
+
+    def _is_of_kind(self, model: Any) -> bool:
+        takes_labels = "labels" in inspect.signature(type(model).forward).parameters
+        return takes_labels and model.get_output_embeddings() is not None
+
+    def obstacle(self, module: Module, request: Request) -> str | None:
+        if reason := super().obstacle(module, request):
+            return reason
+        from torchmask._integrations.transformers import labels, models
+
+        if models.has_inner_wrapper(module) or (
+            hides_forward(module) and not models.is_patched(module)
+        ):
+            return HIDDEN_FORWARD
+        return labels.obstacle_in_class(module)
+
+    def apply(self, name: str, module: Module, request: Request) -> list[Module]:
+        from torchmask._integrations.transformers import models
+
+        return [module] if models.add_options(module, self.options) else []
+
+
+class PackedModels(_ModelRewrite):
+    plural = "transformers models"
+    options = frozenset({"skip_padding", "share_prefixes"})
+
+    def obstacle(self, module: Any, request: Request) -> str | None:
+        if reason := super().obstacle(module, request):
+            return reason
+        from torchmask._integrations.transformers import models, packing
+
+        if "_original_forward" in vars(module) and not models.is_patched(module):
+            return "accelerate has prepared it for mixed precision; call patch before that"
+        return packing.obstacle_in_class(module)
+
+    def apply(self, name: str, module: Any, request: Request) -> list[Module]:
+        from torchmask._integrations.transformers import models, verified
+
+        # A head model is patched too, since it alone knows which positions its loss reads.
+        options = self.options & request.options
+        return [m for m in {module, verified.body_of(module)} if models.add_options(m, options)]

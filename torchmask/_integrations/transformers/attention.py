@@ -1,0 +1,176 @@
+"""Attention over packed tokens. Importing this puts two wrappers into transformers' registries.
+
+A body is given a `PackedTokens` as its `attention_mask`. The first wrapper turns that into a
+`PackedAttention` for each kind of mask that the body makes. The body hands those to its blocks as
+it would masks, so they also reach a checkpoint's second run. The second wrapper lets such a mask do
+the attention. Any other mask passes through both untouched.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils, modeling_utils
+
+from torchmask._integrations.transformers.tokens import PackedTokens
+
+# How many keys before a query, and how many after it, the query sees. None is all of them.
+_Window = tuple[int | None, int | None]
+
+
+class PackedAttention:
+    def __init__(
+        self, tokens: PackedTokens, make_mask: Callable[..., Any], options: dict[str, Any]
+    ) -> None:
+        rows, columns = tokens.shape
+        padded = {"batch_size": rows, "q_length": columns, "kv_length": columns}
+        self._tokens = tokens
+        self._make_mask = functools.partial(
+            make_mask, **options | padded | {"attention_mask": tokens.mask}
+        )
+        self._window = _window_for_flash(tokens, **options)
+        # What the blocks will need is made now, since they may be compiled or checkpointed.
+        if self._window is None:
+            self._mask = self._make_mask()
+            tokens.prepare_to_pad()
+
+    def attend(
+        self,
+        stock: Callable[..., Any],
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        **options: Any,
+    ) -> tuple[Tensor, None]:
+        """From `[1, heads, tokens, width]` to `[1, tokens, heads, width]`, as transformers does."""
+        heads = [each.squeeze(0).transpose(0, 1) for each in (query, key, value)]
+        if self._window is not None and _suit_flash(query, value, options):
+            return self._flash(*heads, options.get("dropout", 0.0), options.get("scaling"))[
+                None
+            ], None
+        if not hasattr(self, "_mask"):
+            self._mask = self._make_mask()
+        padded = (self._tokens.unpack(each).transpose(1, 2) for each in heads)
+        options.pop("position_ids", None)  # They are the packed ones.
+        mask = self._mask.to(query.device) if isinstance(self._mask, Tensor) else self._mask
+        return self._tokens.pack(stock(module, *padded, mask, **options)[0])[None], None
+
+    def _flash(
+        self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None
+    ) -> Tensor:
+        """A row's queries are its last tokens, and flash attention aligns its mask to those."""
+        assert self._window is not None
+        tokens, (before, after) = self._tokens, self._window
+        dtype = _computed_in(value.dtype)
+        longest = tokens.mask.shape[1]  # A bound serves, and this one does not vary with the data.
+        result: Tensor = torch.ops.aten._flash_attention_forward(
+            query.to(dtype),
+            tokens.keys_by_row(key.to(dtype)),
+            tokens.keys_by_row(value.to(dtype)),
+            tokens.query_offsets.to(query.device),
+            tokens.key_offsets.to(query.device),
+            longest,
+            longest,
+            dropout,
+            after == 0,
+            False,
+            scale=scale,
+            window_size_left=before,
+            window_size_right=None if before is None else after,
+        )[0]
+        return result
+
+
+def _computed_in(dtype: torch.dtype) -> torch.dtype:
+    casts = torch.is_autocast_enabled("cuda") and dtype != torch.float64
+    return torch.get_autocast_dtype("cuda") if casts else dtype
+
+
+def _window_for_flash(
+    tokens: PackedTokens,
+    *,
+    mask_function: Callable[..., Any],
+    config: Any,
+    dtype: torch.dtype,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    **_: Any,
+) -> _Window | None:
+    """The mask as a window, if flash attention can stand in for stock's here."""
+    device = tokens.mask.device
+    if not (
+        config._attn_implementation in ("sdpa", "flash_attention_2")
+        and device.type == "cuda"
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and torch.backends.cuda.flash_sdp_enabled()
+        and _computed_in(dtype) in (torch.bfloat16, torch.float16)
+    ):
+        return None
+    if mask_function is masking_utils.causal_mask_function:
+        return None, 0
+    if mask_function is masking_utils.bidirectional_mask_function:
+        return None, None
+    # A window counts the holes that packing closes.
+    if (
+        use_vmap
+        or local_size is None
+        or local_size != getattr(config, "sliding_window", None)
+        or tokens.has_holes()
+    ):
+        return None
+
+    def sees(query: int, key: int) -> bool:
+        return bool(mask_function(*torch.tensor([0, 0, query, key], device="cpu")))
+
+    before = local_size if sees(local_size, 0) else local_size - 1
+    after = before if sees(0, 1) else 0
+    return (before, after) if before < tokens.shape[1] else (None, None if after else 0)
+
+
+def _suit_flash(query: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
+    width = query.shape[-1]
+    # Consumer GPUs lack the shared memory for the backward pass of the other wide heads.
+    fits = width <= 192 or (width == 256 and not options.get("dropout"))
+    extras = [options.get(name) for name in ("softcap", "s_aux", "position_bias")]
+    return fits and width % 8 == 0 and width == value.shape[-1] and all(e is None for e in extras)
+
+
+def _make_mask(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    tokens = options.get("attention_mask")
+    if isinstance(tokens, PackedTokens):
+        return _new_attention(tokens, stock, options)
+    return stock(*args, **options)
+
+
+@torch.compiler.disable
+def _new_attention(
+    tokens: PackedTokens, stock: Callable[..., Any], options: dict[str, Any]
+) -> PackedAttention:
+    return PackedAttention(tokens, stock, options)
+
+
+def _attend(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    mask = args[4] if len(args) > 4 else options.get("attention_mask")
+    if not isinstance(mask, PackedAttention):
+        return stock(*args, **options)
+    options.pop("attention_mask", None)
+    return mask.attend(stock, *args[:4], *args[5:], **options)
+
+
+class _Masks(masking_utils.AttentionMaskInterface):
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        return functools.partial(_make_mask, super().__getitem__(name))
+
+
+class _Attentions(modeling_utils.AttentionInterface):
+    def get_interface(self, name: str, default: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(_attend, super().get_interface(name, default))
+
+
+# An implementation under a new name would need a change of the config, which other threads read,
+# and which must be back as it was before a checkpoint runs again.
+masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.__class__ = _Masks
+modeling_utils.ALL_ATTENTION_FUNCTIONS.__class__ = _Attentions

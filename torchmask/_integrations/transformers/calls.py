@@ -1,0 +1,179 @@
+"""One call of a patched model: what may be skipped in it, and running it so.
+
+A call is served only where its numbers are certainly stock's. Any other runs as stock, with one
+warning for each reason.
+"""
+
+import contextvars
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from torchmask._integrations.checkpoints import as_in_first_run
+from torchmask._integrations.transformers import labels, packing, verified
+from torchmask._integrations.transformers.tokens import PackedTokens
+from torchmask._integrations.transformers.transfers import to_host
+
+Arguments = dict[str, Any]
+Host = dict[str, NDArray[Any]]
+
+
+class _Decision(NamedTuple):
+    body: Any
+    packed: tuple[PackedTokens, Arguments] | None = None
+    labels_on_host: Host | None = None  # They are there if the head skips the ignored ones.
+
+
+# What a head model has decided for its body, while it runs.
+_decided: contextvars.ContextVar[_Decision | None] = contextvars.ContextVar(
+    "torchmask", default=None
+)
+
+
+def may_gain(model: Any, arguments: Arguments) -> bool:
+    """A first look, which the compiler can trace. So generation keeps its graph whole."""
+    if "skip_padding" not in model._torchmask_options:
+        return arguments.get("labels") is not None and (model.training or torch.is_grad_enabled())
+    has_cache = arguments.get("cache") is not None or arguments.get("past_key_values") is not None
+    return model.training or not has_cache
+
+
+@torch.compiler.disable(recursive=False)  # The model's own code is still compiled.
+def run(model: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
+    decision = _decided.get()
+    if decision is None or decision.body is not model:
+        decision = _decide(model, arguments)
+    if decision.body is model:
+        return _run_body(model, forward, arguments, decision)
+    previous = _decided.set(decision)
+    try:
+        if decision.labels_on_host is None:
+            return forward(**arguments)
+        return labels.run(model, forward, arguments, decision.labels_on_host)
+    finally:
+        _decided.reset(previous)
+
+
+@torch.compiler.disable(recursive=False)
+def _run_body(
+    body: Any, forward: Callable[..., Any], arguments: Arguments, decision: _Decision
+) -> Any:
+    if decision.packed is not None:
+        tokens, replaced = decision.packed
+        try:
+            return packing.run(body, forward, arguments | replaced, tokens)
+        except (AttributeError, TypeError) as error:
+            # A setting such as GPT-2's reorder_and_upcast_attn computes with the mask itself. Our
+            # stand-ins for masks are no tensors, so that cannot pass unnoticed.
+            if "'PackedTokens'" not in str(error) and "'PackedAttention'" not in str(error):
+                raise
+            _passes(
+                body, "the blocks", "it uses its mask outside transformers' attention functions"
+            )
+    return forward(**arguments)
+
+
+@torch.compiler.disable
+def _decide(model: Any, arguments: Arguments) -> _Decision:
+    body, options = verified.body_of(model), model._torchmask_options
+    training = as_in_first_run(model, "training", lambda: model.training)
+    has_labels = model is not body and arguments.get("labels") is not None
+
+    skips_labels = "skip_ignored_labels" in options and training and has_labels
+    skips_labels = skips_labels and _passes(
+        model,
+        "the output head",
+        _obstacle_in_context(arguments["labels"])
+        or as_in_first_run(model, "head", lambda: labels.obstacle_in_model(model))
+        or labels.obstacle_in_call(arguments),
+    )
+    packs = "skip_padding" in options and packing.is_large(body, arguments)
+    packs = packs and _passes(model, "the blocks", _obstacle_to_packing(model, arguments, training))
+    if not (packs or skips_labels):
+        return _Decision(body)
+
+    batch = packing.Batch(body, arguments) if packs else None
+    needed = (
+        labels.needed_on_host(arguments)
+        if has_labels and (skips_labels or verified.labels_each_token(model))
+        else {}
+    )
+    if batch and verified.pools_last_token(model) and arguments.get("input_ids") is not None:
+        needed["input_ids"] = arguments["input_ids"]
+    host = to_host(needed | (batch.needed_on_host() if batch else {}))
+
+    plan = batch and batch.make_plan(host)
+    packed = None
+    if (
+        batch
+        and plan
+        and _passes(
+            model,
+            "the blocks",
+            _reads_padding(model, arguments, host)
+            or as_in_first_run(model, "body", lambda: packing.obstacle_in_modules(body)),
+        )
+    ):
+        packed = batch.upload(plan, host)
+    return _Decision(body, packed, host if skips_labels else None)
+
+
+def _obstacle_in_context(tensor: Any) -> str | None:
+    if (
+        torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+        or getattr(tensor, "is_meta", False)
+    ):
+        return "it is being traced, or runs under a torch.func transform"
+    if getattr(tensor, "is_cuda", False) and torch.cuda.is_current_stream_capturing():
+        return "a CUDA graph cannot wait for the number of tokens"
+    return None
+
+
+def _obstacle_to_packing(model: Any, arguments: Arguments, training: bool) -> str | None:
+    body = verified.body_of(model)
+    if "skip_padding" not in getattr(body, "_torchmask_options", ()):
+        return f"its {type(body).__name__} was replaced after patch"
+    if reason := packing.obstacle_in_class(model):
+        return reason
+    if (reason := packing.obstacle_in_call(body, arguments, training)) is not None:
+        return reason
+    if model is not body and arguments.get("labels") is not None:
+        if not labels.has_stock_loss(model):
+            return "its loss function was replaced, and may read padded positions"
+        if verified.labels_each_token(model) and (reason := labels.obstacle_in_call(arguments)):
+            return reason
+    return _obstacle_in_context(packing.main_input(arguments))
+
+
+def _reads_padding(model: Any, arguments: Arguments, host: Host) -> str | None:
+    mask = host["mask"]
+    if "labels" in host:
+        targets, ignored = labels.targets_of(model, arguments, host)
+        if ((targets != ignored) & ~mask).any():
+            return "its loss reads a padded position, such as the last before a row's first label"
+    if verified.pools_last_token(model):
+        pad = model.config.get_text_config().pad_token_id
+        columns = np.full(len(mask), -1)
+        if pad is not None and "input_ids" in host:
+            columns = (np.arange(mask.shape[1]) * (host["input_ids"] != pad)).argmax(1)
+        if not mask[np.arange(len(mask)), columns].all():
+            return "it pools the last token that is not pad_token_id, which the mask leaves out"
+    if verified.pools_first_token(model) and not mask[:, 0].all():
+        return "it pools the first position, which is padding in some row"
+    return None
+
+
+def _passes(model: Any, part: str, reason: str | None) -> bool:
+    """Whether there is no reason to run as stock. It warns of one that is new, and not empty."""
+    if reason:
+        message = f"torchmask runs {part} of {type(model).__name__} on every position: {reason}"
+        reported = vars(model).setdefault("_torchmask_reported", set())
+        if message not in reported:
+            reported.add(message)
+            warnings.warn(message, stacklevel=1)
+    return reason is None

@@ -1,0 +1,109 @@
+"""Which modules treat each token on its own, so that tokens may be dropped or laid out anew.
+
+This goes by where the code comes from. Whatever a user has added may mix positions, or expect a
+tensor of the padded shape.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from torchmask._integrations.classes import global_hooks, hides_forward, is_watched, own_class
+from torchmask._ops.modules import Dropout
+
+# Prefixes of the qualified names of functions.
+_FORWARDS = (
+    *(
+        "torch.nn.modules.linear.",
+        "torch.nn.modules.sparse.Embedding.",
+        "torch.nn.modules.activation.",
+    ),
+    *("torch.nn.modules.normalization.LayerNorm.", "torch.nn.modules.normalization.RMSNorm."),
+    *(
+        "torch.nn.modules.dropout.Dropout.",
+        "torch.nn.modules.loss.CrossEntropyLoss.",
+        "torch.nn.modules.container.",
+        "torch.nn.modules.module.",
+    ),
+    *("torch.distributed.fsdp.", "torch.distributed.algorithms._checkpoint.", "torch._dynamo."),
+    *("transformers.", "bitsandbytes.nn.", "torchmask._integrations.peft."),
+    *(
+        "peft.tuners.lora.",
+        "peft.tuners.ia3.",
+        "peft.tuners.trainable_tokens.",
+        "peft.utils.other.",
+    ),
+)
+_ACROSS_A_DIM = (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Softmax2d, nn.GLU, nn.MultiheadAttention)
+_HOOKS = (
+    *("torch.distributed.fsdp.", "torch.utils.module_tracker.", "torchmask."),
+    "transformers.utils.output_capturing.",
+    "transformers.modeling_utils.PreTrainedModel.enable_input_require_grads.",
+    *("peft.peft_model.PeftModel._prepare_model_for_gradient", "peft.utils.other.prepare_model"),
+)
+
+
+def obstacle(modules: Iterable[nn.Module]) -> str | None:
+    """Why one of these modules, or one inside it, must be given every position in its place."""
+    if not all(map(_is_known_hook, global_hooks())):
+        return "a global module hook expects every position"
+    everything = _with_descendants(modules)
+    for module in filter(is_watched, everything):
+        if not _is_watched_harmlessly(module):
+            name = own_class(module).__name__
+            return f"a hook or a wrapped forward on its {name} expects every position"
+    return _unknown_class_among(everything)
+
+
+def obstacle_in_classes(modules: Iterable[nn.Module]) -> str | None:
+    """The same, but for hooks, which come and go."""
+    return _unknown_class_among(_with_descendants(modules))
+
+
+def _with_descendants(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """This runs at every call, on thousands of modules, and `Module.modules` takes far longer."""
+    found = list(modules)
+    for module in found:
+        if module._modules:
+            found += [child for child in module._modules.values() if child is not None]
+    return found
+
+
+def _unknown_class_among(modules: list[nn.Module]) -> str | None:
+    for kind, module in dict(zip(map(type, modules), modules, strict=True)).items():
+        is_known = _name_of(kind.forward).startswith(_FORWARDS) and not issubclass(
+            kind, _ACROSS_A_DIM
+        )
+        if kind is Dropout:
+            is_known = not any(m.shared_dims for m in modules if type(m) is Dropout)
+        if not is_known:
+            return f"its {own_class(module).__name__} may mix positions"
+    return None
+
+
+def comes_from_transformers(function: Any) -> bool:
+    """Libraries such as Liger and Unsloth replace functions inside transformers' classes."""
+    return _name_of(function).startswith("transformers.")
+
+
+def _name_of(function: Any) -> str:
+    return f"{getattr(function, '__module__', None)}.{getattr(function, '__qualname__', None)}"
+
+
+def _is_known_hook(hook: Any) -> bool:
+    return _name_of(hook).startswith(_HOOKS)
+
+
+def _is_watched_harmlessly(module: nn.Module) -> bool:
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    # accelerate's wrapper moves tensors between devices, and torch.compile's changes nothing.
+    wrapper = type(vars(module).get("_hf_hook")).__name__
+    is_compiled = hasattr(module, "_orig_mod")
+    return (
+        all(map(_is_known_hook, hooks))
+        and not (module._backward_pre_hooks or module._backward_hooks)
+        and (is_compiled or not hides_forward(module))
+        and wrapper in ("NoneType", "AlignDevicesHook")
+        and "_diffusers_hook" not in vars(module)
+    )
