@@ -23,13 +23,20 @@ class Rows:
     count: int
     median: int  # Of the text's length, which is log-normal.
     cap: int
+    needed: float  # The share of the positions that must run. It varies much from draw to draw.
     prompt: int = 0  # Its length is 0.5 to 1.5 times this.
     group: int = 1
     sigma: float = 0.7
 
     def draw(self) -> tuple[Batch, int]:
-        """Also returns the number of positions that must run."""
+        """The first batch that has that share, and its number of positions that must run."""
         torch.manual_seed(0)
+        while True:
+            batch, needed = self._draw_any()
+            if abs(needed / batch["input_ids"].numel() - self.needed) < 0.01:
+                return batch, needed
+
+    def _draw_any(self) -> tuple[Batch, int]:
         prompts = (self.prompt * (0.5 + torch.rand(self.count // self.group))).long()
         texts = (
             (self.median * (self.sigma * torch.randn(self.count)).exp()).clamp(1, self.cap).long()
@@ -136,18 +143,20 @@ def _compare(setup: Setup, device: str, compiles: bool) -> Row:
 
 
 _ON_GPU = {
-    "BERT-base, 128 rows": Setup(_classifier, Rows(128, 180, 512), 1.15, compiles=True),
-    "BERT-base, 32 rows": Setup(_classifier, Rows(32, 180, 512), 0.7, "stock", compiles=True),
-    "BERT-base, 32 short rows": Setup(_classifier, Rows(32, 24, 128), 1.03, "stock"),
-    "MiniLM-L6, inference": Setup(_minilm, Rows(512, 80, 256), 1.2, trains=False, compiles=True),
-    "Llama, 8 rows": Setup(_llama, Rows(8, 500, 2048, 200), 0.7, compiles=True),
-    "Llama, checkpointed": Setup(_llama, Rows(8, 500, 2048, 200), 0.65, checkpointed=True),
-    "Llama, pairs": Setup(_llama, Rows(8, 250, 1024, 600, group=2), 0.75, compiles=True),
-    "Llama, groups of 8": Setup(_llama, Rows(16, 200, 512, 600, group=8), 1.0, compiles=True),
-    "BERT-base, no padding": Setup(_classifier, Rows(32, 256, 256, sigma=0), 1.02, "unpacked"),
-    "Llama, no padding": Setup(_llama, Rows(4, 512, 512, sigma=0), 1.02, "unpacked"),
+    "BERT-base, 128 rows": Setup(_classifier, Rows(128, 180, 512, 0.43), 1.15, compiles=True),
+    "BERT-base, 32 rows": Setup(_classifier, Rows(32, 180, 512, 0.42), 0.7, "stock", compiles=True),
+    "BERT-base, 32 short rows": Setup(_classifier, Rows(32, 24, 128, 0.34), 1.03, "stock"),
+    "MiniLM-L6, inference": Setup(
+        _minilm, Rows(512, 80, 256, 0.38), 1.2, trains=False, compiles=True
+    ),
+    "Llama, 8 rows": Setup(_llama, Rows(8, 500, 2048, 0.45, 200), 0.7, compiles=True),
+    "Llama, checkpointed": Setup(_llama, Rows(8, 500, 2048, 0.42, 200), 0.65, checkpointed=True),
+    "Llama, pairs": Setup(_llama, Rows(8, 250, 1024, 0.53, 600, group=2), 0.75, compiles=True),
+    "Llama, groups of 8": Setup(_llama, Rows(16, 200, 512, 0.26, 600, group=8), 1.0, compiles=True),
+    "BERT-base, no padding": Setup(_classifier, Rows(32, 256, 256, 1, sigma=0), 1.02, "unpacked"),
+    "Llama, no padding": Setup(_llama, Rows(4, 512, 512, 1, sigma=0), 1.02, "unpacked"),
 }
-_ON_CPU = {"MiniLM-L6, fine-tuned": Setup(_minilm, Rows(32, 80, 256), 1.25)}
+_ON_CPU = {"MiniLM-L6, fine-tuned": Setup(_minilm, Rows(16, 80, 256, 0.4), 1.25)}
 
 
 def runs(device: str, compiles: bool) -> Iterator[tuple[str, Callable[[], Row]]]:

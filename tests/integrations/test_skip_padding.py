@@ -133,6 +133,17 @@ def test_16_bit_attention_is_not_padded_again(family, layout):
     assert "aten::scaled_dot_product_attention" not in called
 
 
+@pytest.mark.parametrize("family", ["ModernBert", "Mistral"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_rows_of_very_different_lengths(device, family, autocast):
+    letters = "abcdefghijklmnopqrstuvwxyz" * 12
+    shapes = [(0, 300), (7, 3), (0, 140), (100, 150), (280, 20), (0, 0), (0, 33)]
+    rows = [("." * start + letters[:length]).ljust(300, ".") for start, length in shapes]
+    models = with_and_without(model_named(LANGUAGE[family], device, max_position_embeddings=300))
+    with torch.autocast(device, torch.float16, enabled=autocast):
+        assert compare(*models, padded_batch(rows, device), 0.05 if autocast else 2e-4)[0]
+
+
 def test_skipping_padding_alone_shares_nothing(device):
     batch = padded_batch("prefixes", device)
     models = with_and_without(model_named(LLAMA, device), skip_padding=True)

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_exporting
 
 from torchmask._runtime.dispatch import call_for_pair
+from torchmask._runtime.tracing import is_exporting
 
 
 class Groups:

@@ -1,4 +1,4 @@
-"""What `torch.fx.symbolic_trace` and `torch.jit.trace` need in order to record a call."""
+"""What FX, `torch.export` and `torch.jit.trace` need in order to record a call."""
 
 import functools
 from collections.abc import Callable
@@ -14,6 +14,11 @@ from torch.utils import _pytree as pytree
 from torchmask._runtime.type_checks import kind_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting` is also true under `torch.compile`."""
+    return bool(torch.compiler._is_exporting_flag)
 
 
 def traceable(function: _Function) -> _Function:

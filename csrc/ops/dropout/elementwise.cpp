@@ -107,7 +107,7 @@ Tensor keep_mask_kernel(const Tensor& seed, double p, Shape shape, Shape stream_
 
 SeededRule rule_of(const Tensor& seed, double p) {
   if (!seed.defined()) return {KeepRule(0, 0), nullptr};
-  const int64_t* value = seed.const_data_ptr<int64_t>();
+  const int64_t* value = static_cast<const int64_t*>(seed.const_data_ptr());
   return seed.is_cpu() ? SeededRule{KeepRule(*value, p), nullptr}
                        : SeededRule{KeepRule(0, p), value};
 }

@@ -84,7 +84,8 @@ Tensor count_before_kernel(const Tensor& packed, SymInt numel, const Tensor& pos
 PackedMask packed_view(const Tensor& packed, int64_t numel, int64_t k) {
   const int64_t size = PackedMask::buffer_size(numel);
   TORCH_INTERNAL_ASSERT(packed.is_contiguous() && packed.numel() >= (k + 1) * size);
-  return {const_cast<int64_t*>(packed.const_data_ptr<int64_t>()) + k * size, numel};
+  return {const_cast<int64_t*>(static_cast<const int64_t*>(packed.const_data_ptr())) + k * size,
+          numel};
 }
 
 MaskView mask_view(const Tensor& mask, OptionalShape packed_shape, at::IntArrayRef shape,
@@ -103,7 +104,8 @@ MaskView mask_view(const Tensor& mask, OptionalShape packed_shape, at::IntArrayR
 }
 
 int64_t wait_for_count(const Tensor& packed, c10::function_ref<void()> meanwhile) {
-  return Backend(packed.device()).read_counts(packed.const_data_ptr<int64_t>(), 0, 1, meanwhile)[0];
+  return Backend(packed.device())
+      .read_counts(static_cast<const int64_t*>(packed.const_data_ptr()), 0, 1, meanwhile)[0];
 }
 
 TORCH_LIBRARY_FRAGMENT(torchmask, library) {

@@ -8,7 +8,7 @@ computes a loss, as `LlamaForCausalLM` does. Only the other modules here import 
     plan.py        which tokens run, worked out on the host
     tokens.py      that plan on the device, which transfers.py brings there
     packing.py     a body on those tokens, laid end to end
-    attention.py   attention over such tokens
+    attention.py   attention over such tokens, by flash attention or by padded_attention.py
     labels.py      an output head on the labelled positions
     token_wise.py  which modules and hooks cannot tell the difference
     verified.py    the classes that the tests have shown to work

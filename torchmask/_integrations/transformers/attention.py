@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from transformers import masking_utils, modeling_utils
 
+from torchmask._integrations.transformers import plan
+from torchmask._integrations.transformers.padded_attention import PaddedAttention
 from torchmask._integrations.transformers.tokens import PackedTokens
 
 # How many keys before a query, and how many after it, the query sees. None is all of them.
@@ -32,9 +34,7 @@ class PackedAttention:
         )
         self._window = _window_for_flash(tokens, **options)
         # What the blocks will need is made now, since they may be compiled or checkpointed.
-        if self._window is None:
-            self._mask = self._make_mask()
-            tokens.prepare_to_pad()
+        self._padded = PaddedAttention(tokens, self._make_mask()) if self._window is None else None
 
     def attend(
         self,
@@ -51,12 +51,12 @@ class PackedAttention:
             return self._flash(*heads, options.get("dropout", 0.0), options.get("scaling"))[
                 None
             ], None
-        if not hasattr(self, "_mask"):
-            self._mask = self._make_mask()
-        padded = (self._tokens.unpack(each).transpose(1, 2) for each in heads)
+        if self._padded is None:
+            self._padded = PaddedAttention(self._tokens, self._make_mask())
         options.pop("position_ids", None)  # They are the packed ones.
-        mask = self._mask.to(query.device) if isinstance(self._mask, Tensor) else self._mask
-        return self._tokens.pack(stock(module, *padded, mask, **options)[0])[None], None
+        return self._padded(lambda *inputs: stock(module, *inputs, **options)[0], *heads)[
+            None
+        ], None
 
     def _flash(
         self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None
@@ -118,7 +118,7 @@ def _window_for_flash(
         use_vmap
         or local_size is None
         or local_size != getattr(config, "sliding_window", None)
-        or tokens.has_holes()
+        or plan.has_holes(tokens.host_mask)
     ):
         return None
 

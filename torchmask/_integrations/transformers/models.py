@@ -7,11 +7,11 @@ import functools
 import inspect
 from typing import Any, cast
 
-import torch
 from torch.nn import Module
 
 from torchmask._integrations.classes import change_class, hides_forward, own_class
 from torchmask._integrations.transformers import calls
+from torchmask._runtime.tracing import is_exporting
 
 
 class Patched:
@@ -84,7 +84,7 @@ def _patched_class(stock: Any) -> type:
         if (
             not isinstance(self, Patched)
             or len(named | kwargs) != len(args) + len(kwargs)  # Stock will raise a TypeError.
-            or torch.compiler.is_exporting()
+            or is_exporting()
             or not calls.may_gain(self, named | kwargs)
         ):
             return inner(*args, **kwargs)

@@ -87,5 +87,15 @@ def has_holes(mask: NDArray[np.bool_]) -> bool:
     return bool(stretches > np.count_nonzero(mask.any(1)))
 
 
+def buckets(mask: NDArray[np.bool_]) -> list[tuple[NDArray[np.intp], slice]]:
+    """Sets of rows of about one length, each with the columns that hold its real positions."""
+    rows = np.flatnonzero(mask.any(1))
+    starts, ends = mask[rows].argmax(1), mask.shape[1] - mask[rows, ::-1].argmax(1)
+    # Lengths in a bucket differ by a factor of 1.2 at most, unless they are all short.
+    keys = np.log(np.maximum(ends - starts, 16)) // np.log(1.2)
+    members = [keys == key for key in np.unique(keys)]
+    return [(rows[each], slice(int(starts[each].min()), int(ends[each].max()))) for each in members]
+
+
 def _offsets(selected: NDArray[np.bool_]) -> Integers:
     return np.concatenate([[0], selected.sum(1).cumsum()]).astype(np.int32)

@@ -65,9 +65,9 @@ def _with_descendants(modules: Iterable[nn.Module]) -> list[nn.Module]:
     """This runs at every call, on thousands of modules, and `Module.modules` takes far longer."""
     found = list(modules)
     for module in found:
-        if module._modules:
-            found += [child for child in module._modules.values() if child is not None]
-    return found
+        if module is not None:
+            found += module._modules.values()
+    return [module for module in found if module is not None]
 
 
 def _unknown_class_among(modules: list[nn.Module]) -> str | None:

@@ -19,7 +19,7 @@ class PackedTokens:
     ndim = 4  # transformers leaves a mask of that many dims as it is.
 
     def __init__(self, plan: plans.Plan, mask: Tensor, host_mask: NDArray[np.bool_]) -> None:
-        self.mask, self._host_mask, self.shape = mask, host_mask, mask.shape
+        self.plan, self.mask, self.host_mask, self.shape = plan, mask, host_mask, mask.shape
         self.count = len(plan.position_of_token)
         arrays = to_device([array for array in plan if array is not None], mask.device)
         self.positions, tokens, self.query_offsets, self.key_offsets, *keys = arrays
@@ -27,8 +27,8 @@ class PackedTokens:
         self._to_unpack: Tensor | Groups = tokens
         self._keys = None
         if keys:  # Then gradients are sums, which a Groups makes deterministic.
-            self._keys = self._reused(keys[0], self.count)
-            self._to_unpack = self._reused(tokens, self.count)
+            self._keys = reused(keys[0], self.count)
+            self._to_unpack = reused(tokens, self.count)
 
     def indices(self) -> list[Tensor]:
         """Those whose lengths change with the number of tokens."""
@@ -36,36 +36,34 @@ class PackedTokens:
         parts = [p for i in held for p in (vars(i).values() if isinstance(i, Groups) else [i])]
         return [part for part in parts if isinstance(part, Tensor)]
 
-    def has_holes(self) -> bool:
-        return plans.has_holes(self._host_mask)
-
     def prepare_to_pad(self) -> None:
         """For attention that unpacks and packs in every block."""
-        self._to_pack = self._reused(self._to_pack, self.mask.numel())
-        self._to_unpack = self._reused(self._to_unpack, self.count)
+        self._to_pack = reused(self._to_pack, self.mask.numel())
+        self._to_unpack = reused(self._to_unpack, self.count)
 
     def pack(self, padded: Tensor) -> Tensor:
         """From `[rows, columns, ...]` to `[tokens, ...]`."""
-        return _take(padded.flatten(0, 1), self._to_pack)
+        return take_rows(padded.flatten(0, 1), self._to_pack)
 
     def unpack(self, packed: Tensor) -> Tensor:
         """The reverse. Padding gets zeros, and a shared token the result of its first copy."""
-        return _take(packed, self._to_unpack).unflatten(0, self.mask.shape)
+        return take_rows(packed, self._to_unpack).unflatten(0, self.mask.shape)
 
     def keys_by_row(self, packed: Tensor) -> Tensor:
-        return packed if self._keys is None else _take(packed, self._keys)
-
-    @staticmethod
-    def _reused(index: Any, size: int) -> Tensor | Groups:
-        """Sorts an index once for all of the gradients that it will serve."""
-        if isinstance(index, Groups) or not torch.is_grad_enabled():
-            return index
-        return Groups(index, size, check=False)
+        return packed if self._keys is None else take_rows(packed, self._keys)
 
 
-def _take(tensor: Tensor, index: Tensor | Groups) -> Tensor:
+def reused(index: Any, size: int) -> Tensor | Groups:
+    """Sorts an index once, for all of the gradients that it will serve."""
+    if isinstance(index, Groups) or not torch.is_grad_enabled():
+        return index
+    return Groups(index, size, check=False)
+
+
+def take_rows(tensor: Tensor, index: Tensor | Groups) -> Tensor:
+    """An index of -1 reads zeros."""
     if isinstance(index, Tensor):
         return take(tensor, index.to(tensor.device), 0, mode="fill")
     if index._ids.device != tensor.device:  # The blocks are spread over several GPUs.
-        return _take(tensor, index._ids)
+        return take_rows(tensor, index._ids)
     return take(tensor, index, 0)
