@@ -114,6 +114,20 @@ def _lora(rows: list[Row]) -> str:
     )
 
 
+def _tokens(rows: list[Row]) -> str:
+    names = list(dict.fromkeys(name for row in rows for name in row["ms"]))
+
+    def cell(row: Row, name: str) -> str:
+        if name not in row["ms"]:
+            return ""
+        return f"{row['ms'][name]:.1f}; {row['peak_bytes'][name] / 2**30:.1f}"
+
+    return _table(
+        ["Case", "Needed", *map(str.capitalize, names)],
+        ([r["name"], f"{r['needed']:.2f}", *(cell(r, name) for name in names)] for r in rows),
+    )
+
+
 def _routes(rows: list[Row]) -> str:
     ops = sorted(rows[0]["routed"] | rows[0]["left"])
 
@@ -160,6 +174,7 @@ _TABLES: dict[str, Callable[[list[Row]], str]] = {
     "memory": _memory,
     **dict.fromkeys(["models", "programs"], _models),
     "lora": _lora,
+    "tokens": _tokens,
     "routes": _routes,
     "cliffs": _cliffs,
     "startup": _startup,

@@ -44,7 +44,7 @@ def main() -> None:
     labels[:, :24] = -100  # The prompt.
 
     model = copy.deepcopy(stock)
-    tm.patch(model, skip_ignored_labels=True)  # This must come after get_peft_model.
+    tm.patch(model, skip_ignored_labels=True)
     losses = fine_tune(model, tokens, labels)
 
     # The two runs draw different dropout masks, so their losses are close and not equal.

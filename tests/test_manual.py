@@ -12,10 +12,20 @@ from support import ROOT
 import torchmask as tm
 from bench import report
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), ROOT / "bench/results/README.md"]
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    *sorted(ROOT.glob("docs/**/*.md")),
+    ROOT / "bench/results/README.md",
+]
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+EXAMPLES = [
+    pytest.param(path, id=path.stem, marks=[pytest.mark.download] * (path.stem == "uneven_text"))
+    for path in sorted(ROOT.glob("examples/*.py"))
+]
+
+
+@pytest.mark.parametrize("path", EXAMPLES)
 def test_example(path, device, capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
     runpy.run_path(str(path), run_name="__main__")
