@@ -555,3 +555,33 @@ def test_diffusers_layerwise_casting(patch_first, fused_calls):
     assert_close(model(x), reference(x))
     assert fused_calls == ["lora_add", "lora_add"]
     assert len(tm.unpatch(model)) == 2
+
+
+@pytest.mark.parametrize("between", ["another adapter", "no adapter"])
+def test_a_checkpoint_runs_again_after_a_call_with_other_adapters(between):
+    def gradients(model):
+        loss = checkpoint(model, x, use_reentrant=False).square().sum()
+        if between == "another adapter":
+            model.set_adapter("other")
+        with model.disable_adapter() if between == "no adapter" else contextlib.nullcontext():
+            checkpoint(model, x, use_reentrant=False)
+        model.set_adapter("default")
+        return torch.autograd.grad(loss, [x, *(p for p in model.parameters() if p.requires_grad)])
+
+    stock, x = lora_model(lora_dropout=0), torch.randn(5, 32, requires_grad=True)
+    stock.add_adapter("other", stock.peft_config["default"])
+    model = copy.deepcopy(stock)
+    tm.patch(model)
+    assert_close(gradients(model), gradients(stock))
+
+
+def test_a_reentrant_checkpoint_under_offloading_trains_the_active_adapter():
+    model, x = lora_model(), torch.randn(5, 32, requires_grad=True)
+    model.add_adapter("other", model.peft_config["default"])
+    tm.patch(model)
+    for name in ("default", "other"):
+        model.set_adapter(name)
+        model.zero_grad()
+        with torch.autograd.graph.save_on_cpu():
+            checkpoint(model, x, use_reentrant=True).sum().backward()
+        assert all((p.grad is not None) == (name in n) for n, p in model.named_parameters())

@@ -4,7 +4,7 @@ torch refuses a second run that saves other tensors than the first did. The path
 depends on its hooks and its training mode, and a program may change those before the backward pass.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TypeVar, cast
 
 import torch
@@ -13,16 +13,23 @@ from torch.nn import Module
 _Path = TypeVar("_Path")
 
 
-def as_in_first_run(module: Module, question: str, choose: Callable[[], _Path]) -> _Path:
-    """What `choose` gives, or in a checkpoint's second run, what it gave in the module's first."""
-    if torch.compiler.is_compiling() or not _is_checkpointed():
+def as_in_first_run(module: Module, question: Hashable, choose: Callable[[], _Path]) -> _Path:
+    """What `choose` gives, or in a checkpoint's second run, what it gave in the last first run.
+
+    That may have been another call, so all answers to a question must lead to the same numbers.
+    """
+    run = None if torch.compiler.is_compiling() else _run_of_checkpoint()
+    if run is None:
         return choose()
     answers = vars(module).setdefault("_torchmask_first_run", {})
-    if torch._C._current_graph_task_id() == -1 or question not in answers:
+    if run == "first" or question not in answers:
         answers[question] = choose()
     return cast(_Path, answers[question])
 
 
-def _is_checkpointed() -> bool:
+def _run_of_checkpoint() -> str | None:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None and torch.is_grad_enabled()
+    if hooks is None or not torch.is_grad_enabled():
+        return None
+    owner = getattr(hooks[0], "__qualname__", "").partition(".")[0]
+    return {"_checkpoint_hook": "first", "_recomputation_hook": "second"}.get(owner)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from torch.nn import Module
 from torch.torch_version import TorchVersion
@@ -31,7 +32,7 @@ class LoraLayers(ClassSwap):
         layer = getattr(sys.modules.get("peft.tuners.lora"), "LoraLayer", ())
         return ((name, m) for name, m in request.model.named_modules() if isinstance(m, layer))
 
-    def obstacle(self, module: Module, request: Request) -> str | None:
+    def obstacle(self, module: Any, request: Request) -> str | None:
         kind, classes = own_class(module), self.classes()
         if not classes:
             return f"it needs peft {_OLDEST} or later, not {sys.modules['peft'].__version__}"

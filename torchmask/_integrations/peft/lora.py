@@ -7,7 +7,7 @@ several times as long.
 
 import warnings
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from peft.tuners import lora
@@ -25,8 +25,7 @@ _PLAIN_TENSORS = (Parameter, Tensor)
 _REALS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 
 
-# The adapters to fuse, and whether the base layer is fused with the first.
-_Path = tuple[list[str], bool]
+_Path = Literal["peft", "fused", "fused with base"]
 
 
 class FusedLora:
@@ -39,10 +38,15 @@ class FusedLora:
     _promotes_under_autocast = False
 
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        path = as_in_first_run(self, "path", lambda: _choose_path(self, x, bool(args or kwargs)))
-        if path is None:
+        adapters, path = _active_adapters(self), "peft"
+        if adapters:
+            has_more = bool(args or kwargs)
+            path = as_in_first_run(
+                self, (adapters, has_more), lambda: _choose_path(self, adapters, x, has_more)
+            )
+        if path == "peft":
             return cast(Tensor, super().forward(x, *args, **kwargs))  # type: ignore[misc]
-        return _fused_forward(self, path, x)
+        return _fused_forward(self, adapters, path == "fused with base", x)
 
 
 class _LoraLinear(FusedLora, lora.Linear):
@@ -74,18 +78,21 @@ def obstacle(layer: Any, adapters: Iterable[str]) -> str | None:
     return None
 
 
-def _choose_path(layer: Any, x: Tensor, has_more_arguments: bool) -> _Path | None:
-    """None stands for peft's forward."""
-    if not layer.training or layer._disable_adapters or layer.merged_adapters:
-        return None
+def _active_adapters(layer: Any) -> tuple[str, ...]:
+    if layer._disable_adapters or layer.merged_adapters:
+        return ()
     active, present = layer._active_adapter, layer._modules["lora_A"]._modules
-    adapters = [
-        name for name in ([active] if isinstance(active, str) else active) if name in present
-    ]
+    return tuple(n for n in ([active] if isinstance(active, str) else active) if n in present)
+
+
+def _choose_path(layer: Any, adapters: Iterable[str], x: Tensor, has_more_arguments: bool) -> _Path:
+    if not layer.training:
+        return "peft"
     if reason := _obstacle_in_call(x, has_more_arguments) or obstacle(layer, adapters):
         _report(layer, reason)
-        return None
-    return (adapters, _is_plain_linear(layer._modules["base_layer"])) if adapters else None
+        return "peft"
+    is_plain = _is_plain_linear(layer._modules["base_layer"])
+    return "fused with base" if is_plain else "fused"
 
 
 def _obstacle_in_call(x: Tensor, has_more_arguments: bool) -> str | None:
@@ -122,10 +129,10 @@ def _is_plain_linear(base: Module) -> bool:
     return type(weight) in _PLAIN_TENSORS and weight.dtype in _REALS
 
 
-def _fused_forward(layer: Any, path: _Path, x: Tensor) -> Tensor:
+def _fused_forward(layer: Any, adapters: Iterable[str], fuses_base: bool, x: Tensor) -> Tensor:
     if not (x.requires_grad or torch.compiler.is_compiling()) and x.is_inference():
         x = x.clone()  # Autograd cannot save an inference tensor. peft saves its dropped copy.
-    base, (adapters, fuses_base) = layer._modules["base_layer"], path
+    base = layer._modules["base_layer"]
     result = None if fuses_base else base(x)
     if result is not None and layer._promotes_under_autocast and torch.is_autocast_enabled():
         result = result.to(torch.promote_types(result.dtype, torch.get_autocast_dtype("cuda")))
@@ -135,7 +142,8 @@ def _fused_forward(layer: Any, path: _Path, x: Tensor) -> Tensor:
         p = dropout.p if type(dropout) is not Identity and dropout.training else 0.0
         scaling = layer.scaling[name]
         if isinstance(scaling, Tensor):  # It may change in a compiled graph, or need a gradient.
-            b, bias_b = (t if t is None else t * scaling.reshape(()) for t in (b, bias_b))
+            b = b * scaling.reshape(())
+            bias_b = None if bias_b is None else bias_b * scaling.reshape(())
             scaling = 1.0
         if result is None:
             weight, bias = _weight_and_bias(base)
