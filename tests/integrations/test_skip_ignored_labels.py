@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import pickle
 import sys
@@ -21,6 +22,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
+from transformers.loss import loss_utils
 
 import torchmask as tm
 
@@ -207,6 +209,30 @@ def test_a_users_loss_gets_all_logits_with_one_warning(device, loss):
     models = with_loss(OWN_LOSSES[loss], device)
     assert_declined("its loss function was replaced", *models, **labelled_batch(device))
     compare(*models, **labelled_batch(device))
+
+
+@pytest.mark.parametrize("how", ["no shift", "under its name", "its helper"])
+def test_so_does_a_loss_that_passes_for_transformers_own(device, how, monkeypatch):
+    def with_z_loss(stock):
+        return functools.wraps(stock)(lambda logits, *a, **k: stock(logits, *a, **k) + logits.var())
+
+    models = with_and_without(tiny_model(LLAMA, device))
+    for model in models:
+        if how == "no shift":
+            model.loss_type = "ForMaskedLM"
+        elif how == "under its name":
+            model.loss_function = with_z_loss(model.loss_function)
+    if how == "its helper":
+        helper = with_z_loss(loss_utils.fixed_cross_entropy)
+        monkeypatch.setattr(loss_utils, "fixed_cross_entropy", helper)
+    assert_declined("its loss function was replaced", *models, **labelled_batch(device))
+
+
+def test_a_body_that_is_compiled_after_the_patch():
+    model, stock = with_and_without(tiny_model(LLAMA))
+    for each in (model, stock):
+        each.model = torch.compile(each.model, backend="eager")
+    assert_served(model, stock, **labelled_batch())
 
 
 @pytest.mark.parametrize("name", [LLAMA, BERT])

@@ -4,6 +4,7 @@ import concurrent.futures
 import copy
 import pickle
 import tracemalloc
+import types
 import warnings
 
 import peft
@@ -22,6 +23,8 @@ from tiny_models import (
 )
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from transformers import masking_utils
+from transformers.modeling_outputs import CausalLMOutput
 
 import torchmask as tm
 from bench.measure import peak_and_kept
@@ -414,6 +417,77 @@ def test_a_setting_that_computes_with_the_mask_itself(device):
     models = with_and_without(model)
     with pytest.warns(UserWarning, match="uses its mask outside"):
         compare(*models, padded_batch("right", device))
+
+
+@pytest.mark.parametrize("change", ["replaces", "writes"])
+@pytest.mark.parametrize("name", ["input_ids", "attention_mask"])
+def test_inputs_that_change_between_the_head_model_and_its_body(device, name, change):
+    def hook(body, args, kwargs):
+        kwargs[name] = kwargs[name].clone() if change == "replaces" else kwargs[name]
+        kwargs[name][0, 1] = 0
+        return args, kwargs
+
+    model, stock = with_and_without(model_named(LLAMA, device))
+    for each in (model, stock):
+        each.model.register_forward_pre_hook(hook, with_kwargs=True)
+    with pytest.warns(UserWarning, match="not those that its head model was given"):
+        assert compare(model, stock, padded_batch("right", device))[0] == []
+
+
+def test_a_body_that_runs_without_its_language_head(device):
+    def as_a_trainer_does(self, labels, **inputs):
+        logits = self.lm_head(self.model(**inputs).last_hidden_state)
+        return CausalLMOutput(self.loss_function(logits, labels, self.config.vocab_size))
+
+    model, stock = with_and_without(model_named(LLAMA, device))
+    for each in (model, stock):
+        each.forward = types.MethodType(as_a_trainer_does, each)
+    assert compare(model, stock, padded_batch("right", device))[0]
+    batch = padded_batch("left", device)
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    assert_runs_as_stock("without its head model", model, stock, batch)
+
+
+def test_causal_layers_under_a_mask_that_looks_ahead(device, monkeypatch):
+    def bidirectional(config, inputs_embeds, attention_mask, **_):
+        return masking_utils.create_bidirectional_mask(config, inputs_embeds, attention_mask)
+
+    monkeypatch.setattr(
+        transformers.models.llama.modeling_llama, "create_causal_mask", bidirectional
+    )
+    with pytest.warns(UserWarning, match="lets a prefix see what follows"):
+        compare(*with_and_without(model_named(LLAMA, device)), padded_batch("prefixes", device))
+
+
+@pytest.mark.skipif(not hasattr(peft, "VeloraConfig"), reason="this peft has no VeLoRA")
+def test_a_variant_of_lora_that_mixes_positions():
+    config = peft.LoraConfig(
+        r=4, target_modules=["q_proj"], init_lora_weights=False, velora_config=peft.VeloraConfig()
+    )
+    model = peft.get_peft_model(model_named(LLAMA), config).train()
+    with pytest.warns(UserWarning, match="left 2 LoRA layers"):
+        models = with_and_without(model)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torchmask runs peft's forward")
+        assert_runs_as_stock("VeloraLinearVariant may mix", *models, padded_batch("right"))
+
+
+def test_code_that_normalises_each_position_before_it_masks(device):
+    batch, results = inputs_of(padded_batch("right", device)), []
+    for each in with_and_without(model_named(BERT, device).bert):
+        state = each(**batch).last_hidden_state
+        results.append(
+            state / state.norm(dim=-1, keepdim=True) * batch["attention_mask"][..., None]
+        )
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("family", ["ModernBertDecoder", "CTRL"])
+def test_a_classifier_that_pools_the_last_token_under_another_name(family):
+    models = with_and_without(model_named(f"{family}ForSequenceClassification"))
+    batch = padded_batch("right", pad=1)
+    batch["labels"] = torch.zeros(len(batch["labels"]), dtype=torch.long)
+    assert_runs_as_stock("it pools the last token", *models, batch)
 
 
 def test_caches(device):

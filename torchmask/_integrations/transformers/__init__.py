@@ -94,8 +94,11 @@ class PackedModels(_ModelRewrite):
         return packing.obstacle_in_class(module)
 
     def apply(self, name: str, module: Any, request: Request) -> list[Module]:
-        from torchmask._integrations.transformers import models, verified
+        from torchmask._integrations.transformers import calls, models, verified
 
         # A head model is patched too, since it alone knows which positions its loss reads.
-        options = self.options & request.options
-        return [m for m in {module, verified.body_of(module)} if models.add_options(m, options)]
+        options, body = self.options & request.options, verified.body_of(module)
+        wanted = {module: options, body: options}
+        if body is not module and verified.predicts_next_token(module):
+            wanted[body] |= {calls.UNDER_LANGUAGE_HEAD}
+        return [model for model, its in wanted.items() if models.add_options(model, its)]

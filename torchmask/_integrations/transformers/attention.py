@@ -16,7 +16,7 @@ from transformers import masking_utils, modeling_utils
 
 from torchmask._integrations.transformers import plan
 from torchmask._integrations.transformers.padded_attention import PaddedAttention
-from torchmask._integrations.transformers.tokens import PackedTokens
+from torchmask._integrations.transformers.tokens import CannotPack, PackedTokens
 
 # How many keys before a query, and how many after it, the query sees. None is all of them.
 _Window = tuple[int | None, int | None]
@@ -46,17 +46,15 @@ class PackedAttention:
         **options: Any,
     ) -> tuple[Tensor, None]:
         """From `[1, heads, tokens, width]` to `[1, tokens, heads, width]`, as transformers does."""
-        heads = [each.squeeze(0).transpose(0, 1) for each in (query, key, value)]
+        q, k, v = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
         if self._window is not None and _suit_flash(query, value, options):
-            return self._flash(*heads, options.get("dropout", 0.0), options.get("scaling"))[
-                None
-            ], None
-        if self._padded is None:
-            self._padded = PaddedAttention(self._tokens, self._make_mask())
-        options.pop("position_ids", None)  # They are the packed ones.
-        return self._padded(lambda *inputs: stock(module, *inputs, **options)[0], *heads)[
-            None
-        ], None
+            result = self._flash(q, k, v, options.get("dropout", 0.0), options.get("scaling"))
+        else:
+            if self._padded is None:
+                self._padded = PaddedAttention(self._tokens, self._make_mask())
+            options.pop("position_ids", None)  # They are the packed ones.
+            result = self._padded(lambda *inputs: stock(module, *inputs, **options)[0], q, k, v)
+        return result[None], None
 
     def _flash(
         self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None
@@ -122,12 +120,13 @@ def _window_for_flash(
     ):
         return None
 
-    def sees(query: int, key: int) -> bool:
-        return bool(mask_function(*torch.tensor([0, 0, query, key], device="cpu")))
-
-    before = local_size if sees(local_size, 0) else local_size - 1
-    after = before if sees(0, 1) else 0
+    before = local_size if _sees(mask_function, local_size, 0) else local_size - 1
+    after = before if _sees(mask_function, 0, 1) else 0
     return (before, after) if before < tokens.shape[1] else (None, None if after else 0)
+
+
+def _sees(mask_function: Callable[..., Any], query: int, key: int) -> bool:
+    return bool(mask_function(*torch.tensor([0, 0, query, key], device="cpu")))
 
 
 def _suit_flash(query: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
@@ -149,6 +148,10 @@ def _make_mask(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
 def _new_attention(
     tokens: PackedTokens, stock: Callable[..., Any], options: dict[str, Any]
 ) -> PackedAttention:
+    if tokens.shares_prefixes and _sees(options["mask_function"], 0, 1):
+        raise CannotPack(
+            "its layers are marked causal, but its mask lets a prefix see what follows"
+        )
     return PackedAttention(tokens, stock, options)
 
 

@@ -15,16 +15,19 @@ from numpy.typing import NDArray
 
 from torchmask._integrations.checkpoints import as_in_first_run
 from torchmask._integrations.transformers import labels, packing, verified
-from torchmask._integrations.transformers.tokens import PackedTokens
+from torchmask._integrations.transformers.tokens import CannotPack
 from torchmask._integrations.transformers.transfers import to_host
 
 Arguments = dict[str, Any]
 Host = dict[str, NDArray[Any]]
 
+# Among the options of a body whose head model predicts the next token.
+UNDER_LANGUAGE_HEAD = "under a language head"
+
 
 class _Decision(NamedTuple):
     body: Any
-    packed: tuple[PackedTokens, Arguments] | None = None
+    packed: packing.Packed | None = None
     labels_on_host: Host | None = None  # They are there if the head skips the ignored ones.
 
 
@@ -62,18 +65,21 @@ def run(model: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
 def _run_body(
     body: Any, forward: Callable[..., Any], arguments: Arguments, decision: _Decision
 ) -> Any:
-    if decision.packed is not None:
-        tokens, replaced = decision.packed
+    packed = decision.packed
+    if packed is not None and _passes(
+        body, "the blocks", _obstacle_at_body(body, arguments, packed)
+    ):
         try:
-            return packing.run(body, forward, arguments | replaced, tokens)
+            return packing.run(body, forward, arguments | packed.arguments, packed.tokens)
+        except CannotPack as error:
+            reason = str(error)
         except (AttributeError, TypeError) as error:
             # A setting such as GPT-2's reorder_and_upcast_attn computes with the mask itself. Our
             # stand-ins for masks are no tensors, so that cannot pass unnoticed.
             if "'PackedTokens'" not in str(error) and "'PackedAttention'" not in str(error):
                 raise
-            _passes(
-                body, "the blocks", "it uses its mask outside transformers' attention functions"
-            )
+            reason = "it uses its mask outside transformers' attention functions"
+        _passes(body, "the blocks", reason)
     return forward(**arguments)
 
 
@@ -122,6 +128,14 @@ def _decide(model: Any, arguments: Arguments) -> _Decision:
     return _Decision(body, packed, host if skips_labels else None)
 
 
+@torch.compiler.disable
+def _obstacle_at_body(body: Any, arguments: Arguments, packed: packing.Packed) -> str | None:
+    """A hook or a wrapper may have run since the head model made its plan."""
+    if not packed.stands_for(arguments):
+        return "its inputs are not those that its head model was given"
+    return packing.obstacle_in_call(body, arguments | {"use_cache": False}, training=True)
+
+
 def _obstacle_in_context(tensor: Any) -> str | None:
     if (
         torch._C._are_functorch_transforms_active()
@@ -156,6 +170,10 @@ def _reads_padding(model: Any, arguments: Arguments, host: Host) -> str | None:
         targets, ignored = labels.targets_of(model, arguments, host)
         if ((targets != ignored) & ~mask).any():
             return "its loss reads a padded position, such as the last before a row's first label"
+    # TRL's SFTTrainer replaces the head model's forward, and computes the same loss.
+    trains_alone = UNDER_LANGUAGE_HEAD in model._torchmask_options and model.training
+    if trains_alone and torch.is_grad_enabled() and (~mask[:, :-1] & mask[:, 1:]).any():
+        return "it runs without its head model, whose loss may read the last pad before a token"
     if verified.pools_last_token(model):
         pad = model.config.get_text_config().pad_token_id
         columns = np.full(len(mask), -1)

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
-from transformers.loss.loss_utils import LOSS_MAPPING
+from transformers.loss import loss_utils
 
 from torchmask._integrations.classes import own_class
 from torchmask._integrations.transformers import token_wise, verified
@@ -41,12 +41,18 @@ def obstacle_in_model(model: Any) -> str | None:
     if not has_stock_loss(model) or F.cross_entropy.__module__ != F.__name__:
         return "its loss function was replaced"
     body = verified.body_of(model)
-    return token_wise.obstacle(child for child in model.children() if child is not body)
+    return token_wise.obstacle(c for c in model.children() if verified.uncompiled(c) is not body)
 
 
 def has_stock_loss(model: Any) -> bool:
-    own = vars(model).get("_loss_function") or LOSS_MAPPING.get(model.loss_type or "ForCausalLM")
-    return own is None or token_wise.comes_from_transformers(own)
+    if not verified.passes_options_to_loss(model):
+        return True  # The loss is part of its forward.
+    own = vars(model).get("_loss_function") or loss_utils.LOSS_MAPPING.get(
+        model.loss_type, loss_utils.LOSS_MAPPING["ForCausalLM"]
+    )
+    shifts = own is loss_utils.ForCausalLMLoss
+    is_stock = all(map(token_wise.comes_from_transformers, (own, loss_utils.fixed_cross_entropy)))
+    return is_stock and shifts == verified.predicts_next_token(model)
 
 
 def obstacle_in_call(arguments: Arguments) -> str | None:
@@ -114,11 +120,11 @@ def _compress(
     positions, aligned = np.append(counted, -1), np.append(kept, ignored)
     shifted = np.append(ignored, kept) if verified.predicts_next_token(model) else aligned
     given = arguments["labels"]
-    positions, aligned, shifted = to_device([positions, aligned, shifted], given.device)
-    replaced = {"labels": shifted.to(given.dtype)[None]}
+    on_device = to_device([positions, shifted, aligned], given.device)
+    replaced = {"labels": on_device[1].to(given.dtype)[None]}
     if "shift_labels" in host:
-        replaced["shift_labels"] = aligned.to(given.dtype)[None]
-    return positions, replaced
+        replaced["shift_labels"] = on_device[2].to(given.dtype)[None]
+    return on_device[0], replaced
 
 
 @torch.compiler.disable
@@ -126,7 +132,8 @@ def _without_logits(output: Any) -> Any:
     if isinstance(output, tuple):
         return tuple(None if k == _place_of_logits(output) else v for k, v in enumerate(output))
     if list(output)[-1] != "logits":
-        output = _keeping_place_of_logits(type(output))(**output)
+        stock: type = type(output)
+        output = _keeping_place_of_logits(stock)(**output)
     output["logits"] = None
     return output
 

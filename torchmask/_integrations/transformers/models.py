@@ -5,7 +5,7 @@ Hooks would not do, since peft calls `forward` itself.
 
 import functools
 import inspect
-from typing import Any, cast
+from typing import Any
 
 from torch.nn import Module
 
@@ -95,4 +95,4 @@ def _patched_class(stock: Any) -> type:
     forward.__signature__ = signature  # type: ignore[attr-defined]
     # Checkpoints record the name of the class.
     namespace = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
-    return cast(type, type(stock.__name__, (Patched, stock), {"forward": forward, **namespace}))
+    return type(stock.__name__, (Patched, stock), {"forward": forward, **namespace})

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -115,7 +115,8 @@ def obstacle_in_modules(body: Any) -> str | None:
 
 
 def _takes(body: Any, name: str) -> bool:
-    return name in _parameters_of(type(body))
+    kind: type = type(body)
+    return name in _parameters_of(kind)
 
 
 @functools.cache
@@ -123,11 +124,28 @@ def _parameters_of(kind: Any) -> frozenset[str]:
     return frozenset(inspect.signature(kind.forward).parameters)
 
 
+class Packed(NamedTuple):
+    tokens: PackedTokens
+    arguments: Arguments  # The body gets these in place of its own.
+    sources: list[tuple[Tensor | None, int]]  # What they were made from.
+
+    def stands_for(self, arguments: Arguments) -> bool:
+        pairs = zip(self.sources, _sources(arguments), strict=True)
+        return all(then[0] is now[0] and then[1] == now[1] for then, now in pairs)
+
+
+def _sources(arguments: Arguments) -> list[tuple[Tensor | None, int]]:
+    """The per-position arguments, each with the number of writes to it."""
+    given = map(arguments.get, (*_INPUTS, "attention_mask"))
+    return [(t, t._version if isinstance(t, Tensor) and not t.is_inference() else 0) for t in given]
+
+
 class Batch:
     """The per-position arguments of one call."""
 
     def __init__(self, body: Any, arguments: Arguments) -> None:
         self._body, self._given = body, main_input(arguments)
+        self._sources = _sources(arguments)
         shape, device = self._given.shape[:2], self._given.device
         mask = arguments.get("attention_mask")
         self._mask = (
@@ -151,7 +169,7 @@ class Batch:
 
     def _derived_positions(self) -> Tensor | None:
         """Those of RoBERTa's family, which skip pads. The other bodies number the columns."""
-        embeddings = getattr(self._body, "embeddings", None)
+        embeddings: Any = getattr(self._body, "embeddings", None)
         source = "inputs_embeds" if "inputs_embeds" in self._inputs else "input_ids"
         derive = getattr(embeddings, f"create_position_ids_from_{source}", None)
         return derive and derive(self._given, embeddings.padding_idx)
@@ -164,7 +182,7 @@ class Batch:
         """None if too little would be spared."""
         mask = host["mask"]
         positions = host.get("position_ids", np.arange(mask.shape[1]))
-        chosen, count = None, np.count_nonzero(mask)
+        chosen, count = None, int(np.count_nonzero(mask))
         if self._may_share:
             inputs = [positions, *(host[n] for n in ("input_ids", "token_type_ids") if n in host)]
             shared = plan.share_prefixes(mask, [np.broadcast_to(i, mask.shape) for i in inputs])
@@ -177,10 +195,7 @@ class Batch:
         # Some rotary embeddings scale by the batch's greatest position, which may be a padded one.
         return plan.with_extra_token(chosen or plan.skip_padding(mask), int(positions.argmax()))
 
-    def upload(
-        self, chosen: plan.Plan, host: dict[str, NDArray[Any]]
-    ) -> tuple[PackedTokens, Arguments]:
-        """Also returns the arguments that the body then gets in place of its own."""
+    def upload(self, chosen: plan.Plan, host: dict[str, NDArray[Any]]) -> Packed:
         tokens = PackedTokens(chosen, self._mask, host["mask"])
         packed = {
             name: tokens.pack(value.expand(len(self._mask), *value.shape[1:]))[None]
@@ -189,7 +204,7 @@ class Batch:
         if "position_ids" not in packed:
             packed["position_ids"] = (tokens.positions % tokens.shape[1]).long()[None]
         no_cache = {"use_cache": False} if _takes(self._body, "use_cache") else {}
-        return tokens, {**packed, **no_cache, "attention_mask": tokens}
+        return Packed(tokens, {**packed, **no_cache, "attention_mask": tokens}, self._sources)
 
 
 def _is_causal(body: Any) -> bool:
@@ -227,12 +242,12 @@ def run(body: Any, forward: Callable[..., Any], arguments: Arguments, tokens: Pa
 @torch.compiler.disable
 def _unpack_outputs(body: Any, output: Any, tokens: PackedTokens) -> None:
     last = output.last_hidden_state
-    output.last_hidden_state = tokens.unpack(last.squeeze(0))
+    output.last_hidden_state = _unpack_state(last, tokens)
 
     def unpacked(state: Tensor | None) -> Tensor | None:
         if state is None or state is last:
             return state if state is None else output.last_hidden_state
-        return tokens.unpack(state.squeeze(0))
+        return _unpack_state(state, tokens)
 
     if output.get("hidden_states") is not None:
         output.hidden_states = tuple(map(unpacked, output.hidden_states))
@@ -243,6 +258,14 @@ def _unpack_outputs(body: Any, output: Any, tokens: PackedTokens) -> None:
         )
     if output.get("pooler_output") is not None:
         output.pooler_output = body.pooler(output.last_hidden_state)
+
+
+def _unpack_state(state: Tensor, tokens: PackedTokens) -> Tensor:
+    """Padding gets a copy of a real token. Zeros would give NaN to code that divides each position
+    by its norm, and only then applies the mask."""
+    state = state.squeeze(0)
+    is_real = tokens.mask.to(state.device).view(*tokens.shape, *[1] * (state.dim() - 1))
+    return torch.where(is_real, tokens.unpack(state), state[0].detach().nan_to_num())
 
 
 @contextlib.contextmanager

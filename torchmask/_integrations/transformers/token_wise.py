@@ -14,27 +14,29 @@ from torchmask._ops.modules import Dropout
 
 # Prefixes of the qualified names of functions.
 _FORWARDS = (
-    *(
-        "torch.nn.modules.linear.",
-        "torch.nn.modules.sparse.Embedding.",
-        "torch.nn.modules.activation.",
-    ),
-    *("torch.nn.modules.normalization.LayerNorm.", "torch.nn.modules.normalization.RMSNorm."),
-    *(
-        "torch.nn.modules.dropout.Dropout.",
-        "torch.nn.modules.loss.CrossEntropyLoss.",
-        "torch.nn.modules.container.",
-        "torch.nn.modules.module.",
-    ),
-    *("torch.distributed.fsdp.", "torch.distributed.algorithms._checkpoint.", "torch._dynamo."),
-    *("transformers.", "bitsandbytes.nn.", "torchmask._integrations.peft."),
-    *(
-        "peft.tuners.lora.",
-        "peft.tuners.ia3.",
-        "peft.tuners.trainable_tokens.",
-        "peft.utils.other.",
-    ),
+    "torch.nn.modules.linear.",
+    "torch.nn.modules.sparse.Embedding.",
+    "torch.nn.modules.activation.",
+    "torch.nn.modules.normalization.LayerNorm.",
+    "torch.nn.modules.normalization.RMSNorm.",
+    "torch.nn.modules.dropout.Dropout.",
+    "torch.nn.modules.loss.CrossEntropyLoss.",
+    "torch.nn.modules.container.",
+    "torch.nn.modules.module.",
+    "torch.distributed.fsdp.",
+    "torch.distributed.algorithms._checkpoint.",
+    "torch._dynamo.",
+    "transformers.",
+    "bitsandbytes.nn.",
+    "torchmask._integrations.peft.",
+    "peft.tuners.lora.",
+    "peft.tuners.ia3.",
+    "peft.tuners.trainable_tokens.",
+    "peft.utils.other.",
 )
+# Others mix positions, as VeLoRA does, or depend on their places, as aLoRA does.
+_LORA_VARIANTS = ("DoraLinearVariant", "DoraEmbeddingVariant")
+_DECORATORS = ("torch", "transformers", "kernels", "peft", "torchmask", "typing_extensions")
 _ACROSS_A_DIM = (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Softmax2d, nn.GLU, nn.MultiheadAttention)
 _HOOKS = (
     *("torch.distributed.fsdp.", "torch.utils.module_tracker.", "torchmask."),
@@ -63,7 +65,7 @@ def obstacle_in_classes(modules: Iterable[nn.Module]) -> str | None:
 
 def _with_descendants(modules: Iterable[nn.Module]) -> list[nn.Module]:
     """This runs at every call, on thousands of modules, and `Module.modules` takes far longer."""
-    found = list(modules)
+    found: list[nn.Module | None] = list(modules)
     for module in found:
         if module is not None:
             found += module._modules.values()
@@ -72,19 +74,34 @@ def _with_descendants(modules: Iterable[nn.Module]) -> list[nn.Module]:
 
 def _unknown_class_among(modules: list[nn.Module]) -> str | None:
     for kind, module in dict(zip(map(type, modules), modules, strict=True)).items():
-        is_known = _name_of(kind.forward).startswith(_FORWARDS) and not issubclass(
-            kind, _ACROSS_A_DIM
-        )
+        is_known = _comes_from(type(module).forward, _FORWARDS)
+        is_known = is_known and not issubclass(kind, _ACROSS_A_DIM)
         if kind is Dropout:
             is_known = not any(m.shared_dims for m in modules if type(m) is Dropout)
         if not is_known:
             return f"its {own_class(module).__name__} may mix positions"
+    for module in modules:
+        for variant in module.__dict__.get("lora_variant", {}).values():
+            if type(variant).__name__ not in _LORA_VARIANTS:
+                return f"its {type(variant).__name__} may mix positions"
     return None
 
 
 def comes_from_transformers(function: Any) -> bool:
     """Libraries such as Liger and Unsloth replace functions inside transformers' classes."""
-    return _name_of(function).startswith("transformers.")
+    return _comes_from(function, ("transformers.",))
+
+
+def _comes_from(function: Any, prefixes: tuple[str, ...]) -> bool:
+    """`functools.wraps` gives a user's wrapper the name of what it wraps, but not its globals."""
+    if not _name_of(function).startswith(prefixes):
+        return False
+    while hasattr(function, "__wrapped__"):
+        package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+        if package not in _DECORATORS:
+            return False
+        function = function.__wrapped__
+    return True
 
 
 def _name_of(function: Any) -> str:

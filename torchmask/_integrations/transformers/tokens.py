@@ -1,7 +1,5 @@
 """A plan on the device: it moves tensors between their padded and their packed layout."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -11,6 +9,10 @@ from torchmask._integrations.transformers import plan as plans
 from torchmask._integrations.transformers.transfers import to_device
 from torchmask._ops.groups import Groups
 from torchmask._ops.take import take
+
+
+class CannotPack(Exception):
+    """Says why a body that has begun on packed tokens must start again, as stock."""
 
 
 class PackedTokens:
@@ -30,6 +32,10 @@ class PackedTokens:
             self._keys = reused(keys[0], self.count)
             self._to_unpack = reused(tokens, self.count)
 
+    @property
+    def shares_prefixes(self) -> bool:
+        return self._keys is not None
+
     def indices(self) -> list[Tensor]:
         """Those whose lengths change with the number of tokens."""
         held = [self._to_pack, self._to_unpack, self._keys]
@@ -47,13 +53,13 @@ class PackedTokens:
 
     def unpack(self, packed: Tensor) -> Tensor:
         """The reverse. Padding gets zeros, and a shared token the result of its first copy."""
-        return take_rows(packed, self._to_unpack).unflatten(0, self.mask.shape)
+        return torch.unflatten(take_rows(packed, self._to_unpack), 0, self.mask.shape)
 
     def keys_by_row(self, packed: Tensor) -> Tensor:
         return packed if self._keys is None else take_rows(packed, self._keys)
 
 
-def reused(index: Any, size: int) -> Tensor | Groups:
+def reused(index: Tensor | Groups, size: int) -> Tensor | Groups:
     """Sorts an index once, for all of the gradients that it will serve."""
     if isinstance(index, Groups) or not torch.is_grad_enabled():
         return index
@@ -62,8 +68,6 @@ def reused(index: Any, size: int) -> Tensor | Groups:
 
 def take_rows(tensor: Tensor, index: Tensor | Groups) -> Tensor:
     """An index of -1 reads zeros."""
-    if isinstance(index, Tensor):
-        return take(tensor, index.to(tensor.device), 0, mode="fill")
-    if index._ids.device != tensor.device:  # The blocks are spread over several GPUs.
-        return take_rows(tensor, index._ids)
-    return take(tensor, index, 0)
+    if index.device != tensor.device:  # The blocks are spread over several GPUs.
+        index = index.to(tensor.device)
+    return take(tensor, index, 0, mode="raise" if isinstance(index, Groups) else "fill")

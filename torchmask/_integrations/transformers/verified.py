@@ -89,7 +89,12 @@ _SEQUENCE = "ForSequenceClassification"
 
 def body_of(model: Any) -> Any:
     """A body is its own. Some classes have a `base_model` that is the head model itself."""
-    return next((m for m in model._modules.values() if isinstance(m, PreTrainedModel)), model)
+    children = map(uncompiled, model.children())
+    return next((child for child in children if isinstance(child, PreTrainedModel)), model)
+
+
+def uncompiled(module: Any) -> Any:
+    return module._modules.get("_orig_mod", module)
 
 
 def is_among(model: Any, names: frozenset[str]) -> bool:
@@ -110,16 +115,20 @@ def predicts_next_token(model: Any) -> bool:
 
 def passes_options_to_loss(model: Any) -> bool:
     """Whether `shift_labels` and `ignore_index` count. Older code builds its own cross-entropy."""
-    return "loss_function" in inspect.unwrap(_stock_class(model).forward).__code__.co_names
+    return _forward_reads(model, "loss_function")
 
 
 def pools_last_token(model: Any) -> bool:
-    return own_class(model).__name__.endswith(_SEQUENCE) and hasattr(model, "score")
+    return own_class(model).__name__.endswith(_SEQUENCE) and _forward_reads(model, "pad_token_id")
 
 
 def pools_first_token(model: Any) -> bool:
     classifies = own_class(model).__name__.endswith(_SEQUENCE) and not pools_last_token(model)
     return classifies or getattr(body_of(model), "pooler", None) is not None
+
+
+def _forward_reads(model: Any, attribute: str) -> bool:
+    return attribute in inspect.unwrap(_stock_class(model).forward).__code__.co_names
 
 
 def _stock_class(model: Any) -> Any:
