@@ -128,6 +128,26 @@ def _tokens(rows: list[Row]) -> str:
     )
 
 
+def _edges(rows: list[Row]) -> str:
+    """Rows are named by a layer and then a variant. The first variant also times stock."""
+    layers: dict[str, dict[str, Row]] = {}
+    for row in rows:
+        layer, variant = row["name"].split(": ")
+        layers.setdefault(layer, {})[variant] = row
+
+    def cells(layer: str) -> list[str]:
+        first = next(iter(layers[layer].values()))
+        passes = (
+            f"**{r['passes']:.2f}**" if r["met"] is False else f"{r['passes']:.2f}"
+            for r in layers[layer].values()
+        )
+        times = f"{first['ms']['stock']:.1f} → {first['ms']['ours']:.1f}"
+        return [layer, times, *passes, (first["target"] or "").replace("<=", "≤")]
+
+    variants = [variant.capitalize() for variant in next(iter(layers.values()))]
+    return _table(["Layer", "Stock → ours, ms", *variants, "Target"], map(cells, layers))
+
+
 def _routes(rows: list[Row]) -> str:
     ops = sorted(rows[0]["routed"] | rows[0]["left"])
 
@@ -175,6 +195,7 @@ _TABLES: dict[str, Callable[[list[Row]], str]] = {
     **dict.fromkeys(["models", "programs"], _models),
     "lora": _lora,
     "tokens": _tokens,
+    "edges": _edges,
     "routes": _routes,
     "cliffs": _cliffs,
     "startup": _startup,

@@ -34,11 +34,8 @@ def _index_calls(device: str, elements: int, width: int) -> dict[str, Call]:
     """Eight rows are gathered from, or added to, each row of a table."""
     rows = torch.randn(elements // width, width, device=device).squeeze(1)
     table = rows[: -(-len(rows) // 8)].clone()
-    ids, order = (
-        torch.randint(len(table), (len(rows),), device=device),
-        torch.randperm(len(rows), device=device),
-    )
-    expanded, target = ids[:, None].expand_as(rows) if width > 1 else ids, rows.clone()
+    ids = torch.randint(len(table), (len(rows),), device=device)
+    expanded = ids[:, None].expand_as(rows) if width > 1 else ids
     matrix, offsets = table.view(-1, width), torch.arange(0, len(rows), 32, device=device)
 
     def trained(forward: Callable[[Tensor], Tensor]) -> Call:
@@ -57,10 +54,8 @@ def _index_calls(device: str, elements: int, width: int) -> dict[str, Call]:
         "index_add_": lambda: table.index_add_(0, ids, rows),
         "scatter_add_": lambda: table.scatter_add_(0, expanded, rows),
         "scatter_amax_": lambda: table.scatter_reduce_(0, expanded, rows, "amax"),
-        "index_copy_": lambda: target.index_copy_(0, order, rows),
         "index_put_add_": lambda: table.index_put_((ids,), rows, accumulate=True),
         "embedding+bwd": trained(lambda weight: F.embedding(ids, weight)),
-        "bag": lambda: F.embedding_bag(ids, matrix, offsets),
         "bag+bwd": trained(lambda weight: F.embedding_bag(ids, weight, offsets)),
     }
 

@@ -56,6 +56,14 @@ def _message_passing(x, mask, index):
     return tm.aggregate(x, targets, "mean", index=sources, weights=weights)
 
 
+def _attention(x, mask, index):
+    heads, targets = x.unflatten(1, (2, 4)), tm.Groups(index, x.shape[0], check=False)
+    weights = tm.segment_softmax(
+        tm.edge_dot(heads, heads * 2, targets, index // 2, check=False), targets
+    )
+    return tm.aggregate(heads, targets, index=index // 2, weights=weights, check=False)
+
+
 def _pooling(x, mask, index):
     offsets = torch.arange(3, device=x.device) * 2
     groups = tm.Groups.from_offsets(offsets, x.shape[0], check=False)
@@ -109,6 +117,7 @@ STATIC = {
     ),
     "writes_in_place": _writes_in_place,
     "message_passing": _message_passing,
+    "attention": _attention,
     "pooling": _pooling,
     "embedding_bag": lambda x, mask, index: tm.embedding_bag(
         index, x, torch.arange(3, device=x.device) * 2, padding_idx=1, check=False

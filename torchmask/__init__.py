@@ -17,6 +17,7 @@ from torchmask._ops.dropout import (
     dropout_mask,
     feature_alpha_dropout,
 )
+from torchmask._ops.edges import edge_dot, segment_softmax
 from torchmask._ops.groups import Groups
 from torchmask._ops.lora import dropout_linear, lora_add, lora_linear
 from torchmask._ops.masks import (
@@ -69,6 +70,7 @@ __all__ = [
     "dropout_add",
     "dropout_linear",
     "dropout_mask",
+    "edge_dot",
     "embedding",
     "embedding_bag",
     "enable",
@@ -101,6 +103,7 @@ __all__ = [
     "scatter_add_",
     "scatter_reduce",
     "scatter_reduce_",
+    "segment_softmax",
     "take",
     "unmask",
     "unpatch",

@@ -1,11 +1,11 @@
 // The parts of the segmented reduction that both devices share.
 //
 // Members are sorted by group, so each group is a segment of the sorted list. A group of millions
-// would take one thread too long, so a tree is built first. Its nodes are the aligned blocks of 32
-// members, of 32 such blocks and so on. A node is reduced only if it lies inside a segment, past
-// that segment's first member. A segment then takes at most 63 entries from each level below the
-// top, and the order of its additions depends only on where it lies. A GPU widens the fan-out
-// for narrow rows, of which a warp takes several at once.
+// would take one thread too long, so partial results are made first: one for each aligned block of
+// 32 members, one for each block of 32 such blocks, and so on up a tree. A block gets one only if
+// it lies inside a segment, past that segment's first member. On each level a segment then takes
+// just its head and its tail, and the order of its additions depends only on where it lies. A GPU
+// widens the blocks for narrow rows, of which a warp takes several at once.
 #pragma once
 
 #include <type_traits>
@@ -17,13 +17,14 @@ namespace torchmask {
 enum class Reduction { kSum, kMean, kMax, kMin };
 
 constexpr int kFanOutBits = 5, kFanOut = 1 << kFanOutBits;
-// A level is built only if a segment may have this many nodes on it, since each costs a pass.
-constexpr int kLeastNodes = 8;
-constexpr int kMostEntries = kLeastNodes * kFanOut;
+// A level is built only if a segment may have this many partial results on it, since each costs a
+// pass.
+constexpr int kLeastPartials = 8;
+constexpr int kMostEntries = kLeastPartials * kFanOut;
 
-// The entries of one level that a segment must take itself: those before its first whole node on
+// The entries of one level that a segment must take itself: those before its first whole block on
 // the next level, and those after its last.
-struct LooseEnds {
+struct HeadAndTail {
   int64_t head_begin, tail_begin;
   int head, count;
 
@@ -41,11 +42,11 @@ struct Segment {
 
   TM_INLINE int64_t length() const { return end - begin; }
 
-  // Returns the loose ends, and becomes the nodes between them on the next level, if there is one.
-  // A node is made of whole nodes. A group has none at its first member.
-  TM_INLINE LooseEnds climb(bool has_next_level, bool is_node, int fan_out_bits = kFanOutBits) {
+  // Returns the head and the tail, and becomes the blocks between them on the next level, if there
+  // is one. A group skips the block at its first member, which has no partial result.
+  TM_INLINE HeadAndTail climb(bool has_next_level, bool is_block, int fan_out_bits = kFanOutBits) {
     const Segment own = *this;
-    begin = (static_cast<uint64_t>(begin) >> fan_out_bits) + !is_node;
+    begin = (static_cast<uint64_t>(begin) >> fan_out_bits) + !is_block;
     end = static_cast<uint64_t>(end) >> fan_out_bits;
     if (!has_next_level || begin >= end) {
       begin = end;
@@ -56,17 +57,17 @@ struct Segment {
   }
 };
 
-// The segments that one pass reduces: the groups or, with a `node_span`, the nodes of one level.
+// The segments that one pass reduces: the groups or, with a `block_span`, the blocks of one level.
 struct Segments {
   int64_t members;
   int64_t rows;      // Of the output.
   Integers order;    // The members, sorted by group. Those of no group come last.
   Integers keys;     // The group of each member, in that order.
   Integers offsets;  // Optional: where each group starts, and where the last ends.
-  int64_t node_span = 0;
+  int64_t block_span = 0;
 
-  TM_INLINE Segment node(int64_t i) const {
-    const int64_t begin = i * node_span, end = begin + node_span;
+  TM_INLINE Segment block(int64_t i) const {
+    const int64_t begin = i * block_span, end = begin + block_span;
     const int64_t before = keys[begin - (i > 0)], last = keys[end - 1];
     return {(i > 0) & (last != kNoRow) & (before == last) ? i : kNoRow, begin, end};
   }

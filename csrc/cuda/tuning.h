@@ -94,7 +94,7 @@ constexpr int64_t kNarrowRowBytes = 32, kNarrowRowBytesOfLongGroups = 256;
 // One team of its lanes then takes a group of up to this many members, and all share a longer one.
 constexpr int kShortGroup = 32;
 
-// With this many members, their sources and weights no longer stay in L2 beside the rows. A pass of
+// With this many members, their sources no longer stay in L2 beside the rows. A pass of
 // its own then brings them into the members' sorted order.
 constexpr int64_t kUncachedMembers = 1 << 22;
 

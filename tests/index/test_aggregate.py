@@ -339,7 +339,7 @@ def test_bad_input(device):
         (lambda: tm.aggregate(x, groups, index=ids - 1), IndexError, "index -1 is out of range"),
         (lambda: tm.aggregate(x, groups, index=groups), RuntimeError, "3 rows.*size is 2"),
         (lambda: tm.aggregate(x, groups, index=[0]), TypeError, "index must be a tensor"),
-        (lambda: tm.aggregate(x, groups, weights=x), RuntimeError, "one number for each"),
+        (lambda: tm.aggregate(x, groups, weights=x[1:]), RuntimeError, "weights must have a row"),
         (
             lambda: tm.aggregate(ids, groups, weights=x[:, 0]),
             RuntimeError,

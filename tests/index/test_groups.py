@@ -107,7 +107,7 @@ def test_take_reads_zeros_for_no_group_and_reuses_the_sort(device, shape):
     assert_same(result, expected)
     with operators_called() as calls:
         (grad,) = torch.autograd.grad(result, x, expected)
-    assert calls[torch.ops.torchmask._sum_rows.default][2] is not None
+    assert calls[torch.ops.torchmask._scatter.default][2] is not None
     assert_same(grad, torch.autograd.grad(expected, x, expected)[0])
 
 

@@ -12,7 +12,7 @@ OPS = {
     **{
         name: name for name in ["masked_select", "masked_scatter", "masked_fill", "nonzero", "take"]
     },
-    **{name: name for name in ["index_select", "gather", "index_add", "index_copy", "scatter_add"]},
+    **{name: name for name in ["index_select", "gather", "index_add", "scatter_add"]},
     "scatter_reduce": "scatter_reduce",
     "nonzero_static": "nonzero_static",
     "argwhere": "nonzero",

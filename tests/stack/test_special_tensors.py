@@ -77,6 +77,8 @@ CALLS = {
     "aggregate": lambda x, index, real_row: tm.aggregate(
         x, tm.Groups(INDEX, 5), "mean", index=index, weights=real_row
     ),
+    "edge_dot": lambda real, real_2, index: tm.edge_dot(real, real_2, index, tm.Groups(INDEX, 4)),
+    "segment_softmax": lambda real: tm.segment_softmax(real, tm.Groups(INDEX, 5)),
     "embedding_bag": lambda index, real, offsets, real_row: tm.embedding_bag(
         index, real, offsets, mode="sum", per_sample_weights=real_row
     ),

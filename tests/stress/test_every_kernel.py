@@ -9,6 +9,7 @@ from support import LAYOUTS, ONE_OF_EACH_SIZE, ROOT, assert_same, random, random
 from torch.testing import assert_close
 
 import torchmask as tm
+from torchmask._ops.edges import additive_scores, aggregate_relu
 
 pytestmark = pytest.mark.cuda
 
@@ -109,6 +110,23 @@ def weighted(x, rows, ids, reduce):
         yield from (y.detach(), *torch.autograd.grad(y, inputs, x))
 
 
+def edges(device):
+    for dtype in (torch.bfloat16, torch.float32, torch.float64):
+        for count, heads, width in [(3001, 4, 32), (700, 3, 5), (70, 2, 100), (9, 1, 20_001)]:
+            to, fro = (tm.Groups(torch.randint(-1, 7, (count,)).to(device), 9) for _ in range(2))
+            x = torch.randint(-2, 3, (9, heads, width)).to(device, dtype).requires_grad_()
+            scores = torch.randint(-1, 2, (count, heads)).to(x).requires_grad_()
+            for y in (
+                tm.edge_dot(x, x.flip(0), to, fro),
+                tm.aggregate(x, to, index=fro, weights=scores),
+                additive_scores(x, x.flip(0), to, fro, x[0].detach(), 0.25),
+                aggregate_relu(x, scores[..., None].expand(-1, -1, width), to, fro),
+            ):
+                grad = torch.randint(-1, 2, y.shape).to(y)
+                yield from (y.detach(), torch.autograd.grad(y, x, grad)[0])
+            yield tm.segment_softmax(scores.detach(), to)
+
+
 def limited_norms(device):
     for width in (5, 300):
         weight = torch.eye(width, device=device) * 4
@@ -152,6 +170,7 @@ FAMILIES = [
     sums,
     reductions,
     shared_gradients,
+    edges,
     limited_norms,
     sorted_ids,
     dropouts,
@@ -169,7 +188,7 @@ def test_cuda_agrees_with_the_cpu(family):
     for actual, expected in zip(results(family, "cuda"), results(family, "cpu"), strict=True):
         if family is products:
             assert_close(actual, expected, rtol=0, atol=float(expected.abs().max()) / 64)
-        elif family is shared_gradients:  # Their terms are fractions, so their sums round.
+        elif family in (shared_gradients, edges):  # Their terms are fractions, so their sums round.
             assert_close(actual, expected, rtol=2 * torch.finfo(actual.dtype).eps, atol=1e-4)
         elif family is reductions:  # A zero may have either sign.
             assert_close(actual, expected, rtol=0, atol=0)

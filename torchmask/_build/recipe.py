@@ -46,12 +46,20 @@ def matching(root: Path, patterns: tuple[str, ...]) -> list[Path]:
 CPU = Recipe(
     "cpu",
     files=("cpu/**/*.cpp",),
-    units=("ops/routes", "ops/index", "ops/support", "ops/masks", "ops/dropout", "ops/lora"),
-    headers=("core/*.h", "cpu/**/*.h"),
+    units=(
+        "ops/routes",
+        "ops/index",
+        "ops/support",
+        "ops/masks",
+        "ops/segment",
+        "ops/lora",
+        "ops/dropout",
+    ),
+    headers=("core/**/*.h", "cpu/**/*.h"),
 )
 CUDA = Recipe(
     "cuda",
     files=("ops/cuda_library.cpp", "cuda/**/*.cu"),
     units=(),
-    headers=("core/*.h", "cuda/**/*.h", "cuda/**/*.cuh", "ops/support/gpu.h"),
+    headers=("core/**/*.h", "cuda/**/*.h", "cuda/**/*.cuh", "ops/support/gpu.h"),
 )

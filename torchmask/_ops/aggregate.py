@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from torchmask._ops.groups import Groups, split_groups
+from torchmask._ops.groups import Groups, check_groups, split_groups
 from torchmask._ops.masks import masked_fill
 from torchmask._ops.take import check_table, embedding
 from torchmask._runtime.dispatch import call, call_indexed
@@ -27,14 +27,11 @@ def aggregate(
 ) -> Tensor:
     """Row `g` reduces `weights[j] * values[index[j]]` over the members `j` of group `g`, or is 0.
 
-    Without `index`, member `j` is `values[j]`. No tensor with a row for each member is made, and
-    the result and its gradients are deterministic.
+    Without `index`, member `j` is `values[j]`. A row of `weights` lines up with the leading dims of
+    a row of `values`. No tensor with a row of values for each member is made, and the result and
+    its gradients are deterministic.
     """
-    if not isinstance(groups, Groups):
-        raise TypeError(
-            f"aggregate: groups must be a Groups, not {type(groups).__name__}; "
-            "make one with Groups(ids, size)"
-        )
+    check_groups("aggregate", groups)
     source = split_groups(index) if isinstance(index, Groups) else (index,)
     return call("aggregate", values, *split_groups(groups), reduce, weights, check, *source)
 

@@ -1,5 +1,6 @@
 """An index that is sorted once and used many times."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,6 +42,25 @@ class Groups:
         return self._sort.shape[0] - 1 - (0 if self._is_in_order else 2 * self._ids.shape[0])
 
     @property
+    def device(self) -> torch.device:
+        return self._ids.device
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Groups":
+        """The same groups on another device, with no new sort."""
+        device = torch.device(device)
+        return self._with(lambda part: part.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "Groups":
+        """A copy in page-locked memory. `DataLoader(pin_memory=True)` calls this."""
+        return self._with(Tensor.pin_memory)
+
+    def _with(self, move: Callable[[Tensor], Tensor]) -> "Groups":
+        moved = Groups.__new__(Groups)
+        moved._ids, moved._sort = move(self._ids), move(self._sort)
+        moved._is_in_order = self._is_in_order
+        return moved
+
+    @property
     def ids(self) -> Tensor:
         """The group of each member, or -1."""
         return self._ids.to(torch.int64, copy=True)
@@ -63,9 +83,7 @@ class Groups:
         return (self._sort.narrow(0, 1, self.size) - self._sort.narrow(0, 0, self.size)).long()
 
     def __repr__(self) -> str:
-        return (
-            f"Groups(members={self._ids.shape[0]}, size={self.size}, device='{self._ids.device}')"
-        )
+        return f"Groups(members={self._ids.shape[0]}, size={self.size}, device='{self.device}')"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickles hold plain ids, so the layout of the sort is free to change.
@@ -73,8 +91,21 @@ class Groups:
 
 
 Groups.__module__ = "torchmask"
+torch.serialization.add_safe_globals([Groups])
 
 
 def split_groups(groups: Groups) -> tuple[Tensor, Tensor, int]:
     """Operators take a Groups as its ids, their sort and its size."""
     return groups._ids, groups._sort, groups.size
+
+
+def split_index(index: Tensor | Groups) -> tuple[Tensor, Tensor | None, int | None]:
+    return split_groups(index) if isinstance(index, Groups) else (index, None, None)
+
+
+def check_groups(function: str, groups: object) -> None:
+    if not isinstance(groups, Groups):
+        raise TypeError(
+            f"{function}: groups must be a Groups, not {type(groups).__name__}; "
+            "make one with Groups(ids, size)"
+        )

@@ -54,12 +54,25 @@ class PackedMask:
     def reshape(self, shape: int | Sequence[int]) -> "PackedMask":
         """The same bits under another shape. One size may be -1."""
         sizes = (shape,) if isinstance(shape, int) else shape
-        reshaped = PackedMask.__new__(PackedMask)
-        reshaped._buffer = self._buffer
-        reshaped._shape = torch.empty(self._shape, device="meta").reshape(sizes).shape
-        reshaped._known_count = self._known_count
-        reshaped._replayed = self._replayed
-        return reshaped
+        return self._with(
+            self._buffer, torch.empty(self._shape, device="meta").reshape(sizes).shape
+        )
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "PackedMask":
+        """The same bits on another device."""
+        moved = self._buffer.to(torch.device(device), non_blocking=non_blocking)
+        return self._with(moved, self._shape)
+
+    def pin_memory(self) -> "PackedMask":
+        """A copy in page-locked memory. `DataLoader(pin_memory=True)` calls this."""
+        return self._with(self._buffer.pin_memory(), self._shape)
+
+    def _with(self, buffer: Tensor, shape: torch.Size) -> "PackedMask":
+        other = PackedMask.__new__(PackedMask)
+        other._buffer, other._shape = buffer, shape
+        other._known_count = self._known_count
+        other._replayed = self._replayed or _is_captured(buffer)
+        return other
 
     def unpack(self) -> Tensor:
         """The mask as a bool tensor."""
@@ -96,6 +109,7 @@ class PackedMask:
 
 
 PackedMask.__module__ = "torchmask"
+torch.serialization.add_safe_globals([PackedMask])
 
 Mask = Tensor | PackedMask
 

@@ -15,7 +15,7 @@ namespace {
 Tensor sum_by_row(const Tensor& grad, const Tensor& rows, Shape shape, int64_t mode,
                   bool take_mean) {
   const auto sum = [&](const Tensor& terms, Shape result, bool deterministic) {
-    return sum_rows(terms, rows, {}, {}, result, 0, 1, {}, mode, deterministic, false, "embedding");
+    return scatter(terms, {rows, mode, {0}}, result, {}, {{}, deterministic}, {"embedding"});
   };
   if (!take_mean) return sum(grad, shape, /*deterministic=*/true);
   const Tensor ones = at::ones_symint(rows.sym_sizes(), grad.options().dtype(at::kDouble));
@@ -44,7 +44,7 @@ Tensor sparse_sum_by_row(const Tensor& grad, const Tensor& rows, Shape shape, bo
 
 Tensor embed_kernel(const Tensor& weight, const Tensor& index, int64_t mode, bool check, int64_t,
                     bool, bool) {
-  return gather_kernel(weight, index, {}, 0, 1, {}, mode, 0, check, "embedding");
+  return gather_real(weight, {index, mode, {0}}, {"embedding", check});
 }
 
 Tensor embed_autograd(const Tensor& weight, const Tensor& index, int64_t mode, bool check,

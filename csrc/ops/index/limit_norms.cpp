@@ -1,7 +1,7 @@
 // embedding's max_norm, which changes the table outside autograd.
 #include "../support/autograd.h"
 #include "../support/in_place.h"
-#include "index.h"
+#include "primitives.h"
 
 namespace torchmask {
 namespace {

@@ -1,7 +1,5 @@
 #include "pairs.h"
 
-#include "terms.h"
-
 namespace torchmask {
 namespace {
 
@@ -31,16 +29,9 @@ int widen(Pairs& pairs, int element_size) {
   return element_size * factor;
 }
 
-void copy_pairs(const Backend& backend, const Tensor& table, const Span& span,
-                const Indices& indices, const Constant& fill, const Tensor& members,
-                bool to_table) {
-  job::CopyPairs job{pairs_of(table, span, indices, members, to_table), 0, to_table, fill};
-  job.element_size = widen(job.pairs, table.element_size());
-  backend.run(&job);
-}
-
-}  // namespace
-
+// The dims go in the members' order, or in the order of the table's memory. The dims that stand for
+// the table's axis keep their order among themselves, so a sum adds its terms in the order of the
+// indices.
 Pairs pairs_of(const Tensor& table, const Span& span, const Indices& indices, const Tensor& members,
                bool in_table_order) {
   struct Dim {
@@ -85,6 +76,16 @@ Pairs pairs_of(const Tensor& table, const Span& span, const Indices& indices, co
   return pairs;
 }
 
+void copy_pairs(const Backend& backend, const Tensor& table, const Span& span,
+                const Indices& indices, const Constant& fill, const Tensor& members,
+                bool to_table) {
+  job::CopyPairs job{pairs_of(table, span, indices, members, to_table), 0, to_table, fill};
+  job.element_size = widen(job.pairs, table.element_size());
+  backend.run(&job);
+}
+
+}  // namespace
+
 void gather_into(const Backend& backend, const Tensor& table, const Span& span,
                  const Indices& indices, const Constant& fill, const Tensor& members,
                  Integers order) {
@@ -107,11 +108,11 @@ void put_pairs(const Backend& backend, const Tensor& table, const Span& span,
     copy_pairs(backend, table, span, indices, {}, members, /*to_table=*/true);
 }
 
-void fold_pairs(const Backend& backend, const Tensor& table, const Span& span,
-                const Indices& indices, const Tensor& members, Reduction reduction) {
+void scatter_pairs(const Backend& backend, const Tensor& table, const Span& span,
+                   const Indices& indices, const Tensor& members, Reduction reduction) {
   if (members.numel() == 0) return;
-  const job::FoldPairs job{pairs_of(table, span, indices, members, /*in_table_order=*/true),
-                           number_of(members.scalar_type()), reduction};
+  const job::Scatter job{pairs_of(table, span, indices, members, /*in_table_order=*/true),
+                         number_of(members.scalar_type()), reduction};
   backend.run(&job);
 }
 

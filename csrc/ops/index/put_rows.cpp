@@ -45,8 +45,7 @@ Tensor with_put_derivatives(const Tensor& base, int64_t dim, const Tensor& ids,
         const ShapeVector shape = replace_dims(grad.sym_sizes(), dim, 1, rows.sym_numel());
         return {g.wanted[0] ? put_rows(grad, dim, rows, expanded_zeros(shape, grad.options()))
                             : Tensor(),
-                g.wanted[1] ? gather(grad, rows, {}, dim, 1, {}, kResolved, 0, false, "index_copy")
-                            : Tensor()};
+                g.wanted[1] ? gather(grad, {rows, kResolved, {dim}}, {"index_copy"}) : Tensor()};
       });
 }
 

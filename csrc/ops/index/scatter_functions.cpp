@@ -6,8 +6,7 @@
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
 #include "../support/in_place.h"
-#include "reduce.h"
-#include "reduce_into.h"
+#include "primitives.h"
 
 namespace torchmask {
 namespace {
@@ -69,72 +68,44 @@ Tensor gather_aligned(const Tensor& given, int64_t dim, const Tensor& given_inde
   check_dense(op, "input", given);
   dim = wrap_dim(op, given, dim);
   if (is_empty_index(op, given_index)) {
-    return gather(given, allocate(given_index.sym_sizes(), given.options().dtype(at::kLong)), {}, 0,
-                  given.dim(), {}, kResolved, 0, false, op);
+    const Tensor none = allocate(given_index.sym_sizes(), given.options().dtype(at::kLong));
+    return gather(given, {none, kResolved, {0, given.dim()}}, {op});
   }
   const Tensor input = with_a_dim(given), index = with_a_dim(given_index);
   check_fits(op, index, "input", input, dim);
   const Address at = aligned_address(op, input, dim, index, check);
-  const Tensor result = gather(corner(input, index, dim), at.index, {}, at.span.dim, at.span.dims,
-                               at.span.along, at.mode, 0, check, op);
+  const Tensor result = gather(corner(input, index, dim), at, {op, check});
   return given_index.dim() == 0 ? at::_unsafe_view(result, {}) : result;
 }
 
-// What becomes of the slices that arrive at a row.
-struct Combination {
-  std::optional<Reduction> reduction;  // Without one, the last slice replaces the row.
-  bool includes_input = true;
-};
+// These two return `input` when they have changed that in place.
 
-// By the general reduction, whose derivatives make no row for each member.
-Tensor reduce_by_ids(const char* op, const Tensor& input, const Address& at, const Tensor& source,
-                     const Combination& how, bool check) {
-  const auto [dim, dims, along] = at.span;
-  const Shape shape = input.sym_sizes(), block = shape.slice(dim, dims);
-  const SymInt members = at.index.sym_numel(), size = product(block);
-  const SymInt outer = product(shape.slice(0, dim)), inner = product(shape.slice(dim + dims));
-  const Tensor ids = to_ids(at.index, block, along, at.mode, id_dtype(members, size), check, op);
-  const Tensor values = source.reshape_symint({outer, members, inner});
-  const Tensor base = input.reshape_symint({outer, size, inner});
-  return at::_unsafe_view_symint(
-      reduce(values, {}, {{ids}}, size, *how.reduction, base, how.includes_input), shape);
+Tensor copy_rows(const char* op, const Tensor& input, const Address& at, Tensor source, bool check,
+                 bool in_place) {
+  const int64_t dim = at.span.dim;
+  const SymInt size = input.sym_size(dim);
+  Tensor ids = last_ids(at.index, size, at.mode, id_dtype(at.index.sym_numel(), size), check, op);
+  if (in_place && prepare_to_write(op, input, {&source, &ids})) {
+    put_rows_in_place(input, dim, ids, source);
+    return input;
+  }
+  const Tensor result = put_rows(input, dim, ids, source);
+  return in_place ? input.copy_(result) : result;
 }
 
-// Returns `input` when it has changed that in place.
-Tensor write_rows(const char* op, const Tensor& input, Address at, Tensor source,
-                  const Combination& how, bool check, bool in_place) {
-  const auto [dim, dims, along] = at.span;
-  const bool is_plain_sum = how.reduction == Reduction::kSum && how.includes_input;
-  const bool direct = in_place && prepare_to_write(op, input, {&source, &at.index}) &&
-                      (is_plain_sum || !how.reduction || !requires_grad({input, source}));
-  const auto finish = [&](const Tensor& result) { return in_place ? input.copy_(result) : result; };
-  if (!how.reduction) {
-    const SymInt size = input.sym_size(dim);
-    const Tensor ids =
-        last_ids(at.index, size, at.mode, id_dtype(at.index.sym_numel(), size), check, op);
-    if (direct) put_rows_in_place(input, dim, ids, source);
-    return direct ? input : finish(put_rows(input, dim, ids, source));
-  }
-  if (is_plain_sum) {
-    if (direct) sum_rows_in_place(input, source, at, false, check, op);
-    return direct ? input
-                  : finish(sum_rows(source, at.index, {}, input, input.sym_sizes(), dim, dims,
-                                    along, at.mode, false, check, op));
-  }
-  if (direct) {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    ReduceInto{input, input, source, at, *how.reduction, how.includes_input}.run(check, op);
+Tensor reduce_rows(const char* op, const Tensor& input, Address at, Tensor source, Combination how,
+                   bool check, bool in_place) {
+  const bool is_plain_sum = how.reduction == Reduction::kSum && how.includes_base;
+  if (in_place && prepare_to_write(op, input, {&source, &at.index}) &&
+      (is_plain_sum || !requires_grad({input, source}))) {
+    scatter_in_place(input, source, at, {how}, {op, check});
     return input;
   }
   // The derivative of a maximum needs the input as it was.
-  const bool is_saved = in_place && !is_sum(*how.reduction) && how.includes_input;
-  const Tensor base = is_saved ? input.clone() : input;
-  if (!are_narrow(input, product(input.sym_sizes().slice(dim + dims))))
-    return finish(reduce_by_ids(op, base, at, source, how, check));
+  const bool is_saved = in_place && !is_sum(how.reduction) && how.includes_base;
   const Tensor result =
-      reduce_rows(source, at.index, base, dim, dims, along, at.mode,
-                  static_cast<int64_t>(*how.reduction), how.includes_input, check, op);
-  return in_place ? input.copy_(result) : free_to_change(result, *how.reduction);
+      scatter(source, at, input.sym_sizes(), is_saved ? input.clone() : input, {how}, {op, check});
+  return in_place ? input.copy_(result) : free_to_change(result, how.reduction);
 }
 
 void check_source(const char* op, const char* name, const Tensor& source, const Tensor& input) {
@@ -150,7 +121,7 @@ Tensor shaped_like(const Tensor& result, const Tensor& input) {
 }
 
 Tensor write_slices(const char* op, const Tensor& given, int64_t dim, const Tensor& index,
-                    const Tensor& given_source, const Combination& how, bool check, bool in_place) {
+                    const Tensor& given_source, bool adds, bool check, bool in_place) {
   dim = wrap_dim(op, given, dim);
   check_dense(op, "index", index);
   TM_CHECK_INDEX(index.dim() <= 1, op, ": index must be a vector, but has shape ",
@@ -164,7 +135,8 @@ Tensor write_slices(const char* op, const Tensor& given, int64_t dim, const Tens
   TM_CHECK(equal(source.sym_sizes(), shape), op, ": source must have shape ", Shape(shape),
            ", but has ", given_source.sym_sizes());
   const Address at = vector_address(op, input, dim, with_a_dim(index), check);
-  const Tensor result = write_rows(op, input, at, source, how, check, in_place);
+  const Tensor result = adds ? reduce_rows(op, input, at, source, {}, check, in_place)
+                             : copy_rows(op, input, at, source, check, in_place);
   return in_place ? given : shaped_like(result, given);
 }
 
@@ -185,7 +157,7 @@ Tensor index_add(const Tensor& input, int64_t dim, const Tensor& index, const Te
   check_source(op, "source", source, input);
   const bool scales = alpha.isSymbolic() || !alpha.equal(1);
   return write_slices(op, input, dim, index, scales ? scaled(op, source, alpha) : source,
-                      {Reduction::kSum}, check, kInPlace);
+                      /*adds=*/true, check, kInPlace);
 }
 
 template <bool kInPlace>
@@ -193,12 +165,12 @@ Tensor index_copy(const Tensor& input, int64_t dim, const Tensor& index, const T
                   bool check) {
   const char* op = kInPlace ? "index_copy_" : "index_copy";
   check_source(op, "source", source, input);
-  return write_slices(op, input, dim, index, source, {}, check, kInPlace);
+  return write_slices(op, input, dim, index, source, /*adds=*/false, check, kInPlace);
 }
 
-Tensor scatter(const char* op, const Tensor& given, int64_t dim, const Tensor& given_index,
-               const Tensor& given_source, std::string_view name, bool includes_input, bool check,
-               bool in_place) {
+Tensor scatter_aligned(const char* op, const Tensor& given, int64_t dim, const Tensor& given_index,
+                       const Tensor& given_source, std::string_view name, bool includes_input,
+                       bool check, bool in_place) {
   check_source(op, "src", given_source, given);
   dim = wrap_dim(op, given, dim);
   const Combination how{reduction_named(op, name, given.scalar_type()), includes_input};
@@ -215,11 +187,11 @@ Tensor scatter(const char* op, const Tensor& given, int64_t dim, const Tensor& g
   const Address at = aligned_address(op, input, dim, index, check);
   const Tensor region = corner(input, index, dim);
   if (in_place || region.is_same(input)) {
-    const Tensor result = write_rows(op, region, at, corner(source, index), how, check, in_place);
+    const Tensor result = reduce_rows(op, region, at, corner(source, index), how, check, in_place);
     return in_place ? given : shaped_like(result, given);
   }
   // One dim at a time, the region's result takes its place in a larger corner.
-  Tensor result = write_rows(op, region, at, corner(source, index), how, check, false);
+  Tensor result = reduce_rows(op, region, at, corner(source, index), how, check, false);
   for (int64_t d = 0; d < input.dim(); ++d) {
     if (surely_equal(result.sym_size(d), input.sym_size(d))) continue;
     const Tensor rest = corner(input, result, d).slice_symint(d, result.sym_size(d));
@@ -231,15 +203,15 @@ Tensor scatter(const char* op, const Tensor& given, int64_t dim, const Tensor& g
 template <bool kInPlace>
 Tensor scatter_add(const Tensor& input, int64_t dim, const Tensor& index, const Tensor& source,
                    bool check) {
-  return scatter(kInPlace ? "scatter_add_" : "scatter_add", input, dim, index, source, "sum", true,
-                 check, kInPlace);
+  return scatter_aligned(kInPlace ? "scatter_add_" : "scatter_add", input, dim, index, source,
+                         "sum", true, check, kInPlace);
 }
 
 template <bool kInPlace>
 Tensor scatter_reduce(const Tensor& input, int64_t dim, const Tensor& index, const Tensor& source,
                       std::string_view reduction, bool include_self, bool check) {
-  return scatter(kInPlace ? "scatter_reduce_" : "scatter_reduce", input, dim, index, source,
-                 reduction, include_self, check, kInPlace);
+  return scatter_aligned(kInPlace ? "scatter_reduce_" : "scatter_reduce", input, dim, index, source,
+                         reduction, include_self, check, kInPlace);
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 // The functions that read by an index: take, index_select and embedding.
-#include "../masks/primitives.h"
 #include "../support/fill_value.h"
-#include "index.h"
+#include "primitives.h"
 
 namespace torchmask {
 namespace {
@@ -28,14 +27,29 @@ Tensor take(const Tensor& input, const Tensor& index, bool check, std::optional<
   value.check_zero_dim(op, "fill_value");
   const Lookup lookup(op, "index", index, input, length, mode_named(op, mode), check);
   const Tensor result =
-      gather(input, lookup.index, {}, first, dims, {}, lookup.mode, value.number, check, op);
+      gather(input, {lookup.index, lookup.mode, {first, dims}}, {op, check}, value.number);
   if (!value.tensor.defined()) return result;
 
   const Tensor outside = resolve(lookup.index, length, lookup.mode, false, op).eq(kNoRow);
   ShapeVector shape(index.sym_sizes());
   shape.append(input.dim() - first - dims, 1);
-  return fill(result, pack(outside, std::nullopt, index.sym_sizes()), shape, 0, value.tensor,
-              false);
+  static const Operator<Tensor(const Tensor&, const Tensor&, OptionalShape, const Scalar&,
+                               const OptionalTensor&)>
+      masked_fill("masked_fill");
+  return masked_fill(result, outside.view_symint(shape), {}, 0, value.tensor);
+}
+
+Tensor take_groups(const Tensor& input, const Tensor& ids, const Tensor& sort, SymInt size,
+                   OptionalDim dim) {
+  const char* op = "take";
+  check_dense(op, "input", input);
+  const int64_t first = dim ? wrap_dim(op, input, *dim) : 0;
+  const int64_t dims = dim ? lesser<int64_t>(1, input.dim()) : input.dim();
+  check_covers(op, size, product(input.sym_sizes().slice(first, dims)));
+  const auto prepared = [&](const Tensor& list) {
+    return prepare_index(op, "index", list, input, false);
+  };
+  return gather(input, {prepared(ids), kResolved, {first, dims}, prepared(sort)}, {op});
 }
 
 Tensor index_select(const Tensor& input, int64_t dim, const Tensor& index, bool check) {
@@ -52,7 +66,7 @@ Tensor index_select(const Tensor& input, int64_t dim, const Tensor& index, bool 
                                             : index.squeeze(0);
   const Lookup lookup(op, "index", shaped, input, product(input.sym_sizes().slice(dim, dims)),
                       IndexMode::kRaiseIfNegative, check);
-  return gather(input, lookup.index, {}, dim, dims, {}, lookup.mode, 0, check, op);
+  return gather(input, {lookup.index, lookup.mode, {dim, dims}}, {op, check});
 }
 
 Tensor embedding(const Tensor& index, const Tensor& weight, std::string_view mode, bool check,
@@ -80,6 +94,10 @@ TORCH_LIBRARY_FRAGMENT(torchmask, library) {
                   "Scalar number=0, "
                   "Tensor? tensor=None) -> Tensor",
                   take);
+  define_function(
+      library,
+      "take_groups(Tensor input, Tensor ids, Tensor sort, SymInt size, int? dim) -> Tensor",
+      take_groups);
   define_function(library,
                   "index_select(Tensor input, int dim, Tensor index, bool check) -> Tensor",
                   index_select);

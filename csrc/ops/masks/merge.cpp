@@ -2,7 +2,7 @@
 #include <ATen/LegacyVmapTransforms.h>
 
 #include "../index/pairs.h"
-#include "../index/reduce_into.h"
+#include "../index/scatter_into.h"
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
 #include "../support/in_place.h"
@@ -36,8 +36,8 @@ Tensor list_rows(const Tensor& packed, const Axis& axis, int64_t count, bool add
 void add_rows(const Backend& backend, const Tensor& values, const Tensor& rows, const Tensor& base,
               const Axis& axis, const Tensor& output) {
   Terms(output.scalar_type(), axis.outer, axis.inner, values)
-      .reduce(backend, Grouping::of_distinct(rows, axis.length), Reduction::kSum, base, true,
-              output);
+      .spmm(backend, SegmentPlan::of_distinct(rows, axis.length), Reduction::kSum, base, true,
+            output);
 }
 
 void run_addition(const Backend& backend, const Tensor& values, const Tensor& packed, Tensor base,
@@ -216,7 +216,7 @@ void merge_in_place(const Tensor& target, const Tensor& values, const Tensor& pa
     } else if (target.is_contiguous() && reduced_as(dtype) == dtype) {
       add_rows(backend, used, rows, target, axis, target);
     } else {
-      ReduceInto{target, target, used, {rows, kResolved, {dim, dims}}}.run(false, "masked_put_");
+      scatter_into(target, target, used, {rows, kResolved, {dim, dims}}, {}, {"masked_put_"});
     }
     return target;
   });

@@ -1,5 +1,5 @@
 // Making packed masks, and reading counts from them.
-#include "../index/index.h"
+#include "../support/indices.h"
 #include "primitives.h"
 
 namespace torchmask {

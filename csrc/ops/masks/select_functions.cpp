@@ -2,9 +2,9 @@
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/arange.h>
 
-#include "../index/index.h"
 #include "../support/autograd.h"
 #include "../support/fill_value.h"
+#include "../support/indices.h"
 #include "mask.h"
 
 namespace torchmask {

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <ATen/ops/cat.h>
-#include <ATen/ops/full.h>
 #include <c10/util/strides.h>
 
-#include "../index/reduce.h"
+#include "../index/primitives.h"
 #include "mask_adapters.h"
 
 namespace torchmask::routes {
@@ -116,18 +114,6 @@ OptionalTensor index_add(const Tensor& self, int64_t dim, const Tensor& index, c
 }
 
 template <bool kInPlace>
-OptionalTensor index_copy(const Tensor& self, int64_t dim, const Tensor& index,
-                          const Tensor& source) {
-  static const Writer<int64_t, const Tensor&, const Tensor&, bool> ours("index_copy",
-                                                                        "index_copy_");
-  if (!is_index_for(index, self, false) || !slices_pay(kCopy, self, dim, index) ||
-      source.dim() != self.dim() || (kInPlace && !can_change(self, index, source))) {
-    return {};
-  }
-  return ours(kInPlace, self, dim, index, source, false);
-}
-
-template <bool kInPlace>
 OptionalTensor scatter_add(const Tensor& self, int64_t dim, const Tensor& index,
                            const Tensor& source) {
   static const Writer<int64_t, const Tensor&, const Tensor&, bool> ours("scatter_add",
@@ -153,6 +139,9 @@ OptionalTensor scatter_reduce(const Tensor& self, int64_t dim, const Tensor& ind
   }
   return ours(kInPlace, self, dim, index, source, name, include_self, false);
 }
+
+// For the sums that torch makes deterministic on a GPU, unasked.
+constexpr Scattering kAsTorchSums{{}, /*deterministic=*/true};
 
 // The one tensor in `x[:, ..., index]`, if there is just one, and the dims that it covers.
 struct SoleIndex {
@@ -219,10 +208,10 @@ inline OptionalTensor put_by_mask(const Tensor& self, const SoleIndex& by, const
   return self;
 }
 
+// A plain copy by index gains too little to be routed.
 inline OptionalTensor put_by_index(const Tensor& self, const SoleIndex& by, const Tensor& values,
                                    bool accumulate) {
-  if (!slices_pay(accumulate ? kSortedSum : kCopy, self, by.dim, by.tensor) ||
-      (accumulate && !can_sum(values)))
+  if (!accumulate || !slices_pay(kSortedSum, self, by.dim, by.tensor) || !can_sum(values))
     return {};
   const Shape shape = self.sym_sizes();
   const ShapeVector slices = replace_dims(shape, by.dim, 1, by.tensor.sym_sizes());
@@ -232,15 +221,8 @@ inline OptionalTensor put_by_index(const Tensor& self, const SoleIndex& by, cons
                             .reshape_symint(replace_dims(shape, by.dim, 1, by.tensor.sym_numel()));
   constexpr auto kFromEitherEnd = static_cast<int64_t>(IndexMode::kRaise);
   const at::AutoDispatchBelowADInplaceOrView below;
-  if (accumulate) {  // torch's sum is deterministic on a GPU.
-    sum_rows_in_place(writable(self), source, {by.tensor, kFromEitherEnd, {by.dim}}, true, false,
-                      "index_put_");
-  } else {
-    const Tensor ids =
-        last_ids(by.tensor, shape[by.dim], kFromEitherEnd,
-                 id_dtype(by.tensor.sym_numel(), shape[by.dim]), false, "index_put_");
-    put_rows_in_place(writable(self), by.dim, ids, source);
-  }
+  scatter_in_place(writable(self), source, {by.tensor, kFromEitherEnd, {by.dim}}, kAsTorchSums,
+                   {"index_put_"});
   return self;
 }
 
@@ -281,8 +263,8 @@ inline OptionalTensor embedding_gradient(const Tensor& grad, const Tensor& index
       !pays(kSortedSum, grad, grad.numel(), grad.size(-1))) {
     return {};
   }
-  return sum_rows(grad, ids_without(index, size, padding.expect_int()), {}, {},
-                  {size, grad.sym_size(-1)}, 0, 1, {}, kResolved, true, false, "embedding");
+  return scatter(grad, {ids_without(index, size, padding.expect_int()), kResolved, {0}},
+                 {size, grad.sym_size(-1)}, {}, kAsTorchSums, {"embedding"});
 }
 
 enum BagMode : int64_t { kSumOfBag, kMeanOfBag };
@@ -295,35 +277,6 @@ inline bool can_bag(const Tensor& rows, const Tensor& index, int64_t mode,
          (!weights || !weights->defined() ||
           (mode == kSumOfBag && weights->sizes() == index.sizes() &&
            weights->options().type_equal(rows.options())));
-}
-
-inline Tensor bag_weights(const OptionalTensor& weights) {
-  return weights && weights->defined() ? weights->to(accumulator_of(weights->scalar_type()))
-                                       : Tensor();
-}
-
-// Returns what torch's derivative needs too: the bag of each id, the size of each bag and, for a
-// maximum, its place. On the CPU, which of those are filled in depends on torch's own fast paths.
-inline std::optional<std::tuple<Tensor, Tensor, Tensor, Tensor>> embedding_bag(
-    const Tensor& weight, const Tensor& index, const Tensor& offsets, bool, int64_t mode, bool,
-    const OptionalTensor& weights, bool include_last_offset, int64_t padding) {
-  if (!weight.is_cuda() || padding >= 0 || include_last_offset ||
-      !can_bag(weight, index, mode, weights) || offsets.dim() != 1 ||
-      !offsets.options().type_equal(index.options()) || offsets.device() != index.device() ||
-      !slices_pay(kBags, weight, 0, index)) {
-    return {};
-  }
-  const int64_t bags = offsets.numel(), members = index.numel(), rows = weight.size(0);
-  const auto [ids, sort] =
-      group_by_offsets(at::cat({offsets, at::full(1, members, offsets.options())}), members,
-                       id_dtype(members, bags), false, "embedding_bag");
-  const Tensor sources =
-      to_ids(index, SymInt(rows), {}, static_cast<int64_t>(IndexMode::kRaiseIfNegative),
-             id_dtype(members, rows), false, "embedding_bag");
-  const Tensor sums = reduce(weight.unsqueeze(0), bag_weights(weights), {{ids, sort}, {sources}},
-                             bags, mode == kSumOfBag ? Reduction::kSum : Reduction::kMean);
-  return std::tuple(sums[0].variable_data(), ids.to(index.dtype()), sort.diff().to(index.dtype()),
-                    allocate(SymInt(0), index.options()));
 }
 
 inline OptionalTensor bag_gradient(const Tensor& grad, const Tensor& index, const Tensor& bag_of_id,
@@ -341,8 +294,11 @@ inline OptionalTensor bag_gradient(const Tensor& grad, const Tensor& index, cons
                                                          .unsqueeze(1)
                                                          .to(accumulator_of(grad.scalar_type())))
                                                 .to(grad.scalar_type());
-  const Links links{{ids_without(index, size, padding)}, {ids_without(bag_of_id, bags, kNoRow)}};
-  return reduce(shares.unsqueeze(0), bag_weights(weights), links, size)[0].variable_data();
+  const Edges edges{{ids_without(index, size, padding)}, {ids_without(bag_of_id, bags, kNoRow)}};
+  const Tensor by_member = weights && weights->defined()
+                               ? weights->to(accumulator_of(weights->scalar_type())).unsqueeze(1)
+                               : Tensor();
+  return spmm(shares.unsqueeze(0), by_member, edges, size)[0].variable_data();
 }
 
 }  // namespace torchmask::routes

@@ -1,7 +1,5 @@
 // The routes: each of torch's ops, with the adapter that takes its calls to torchmask.
 #include <ATen/ops/_embedding_bag_dense_backward_ops.h>
-#include <ATen/ops/_embedding_bag_forward_only_ops.h>
-#include <ATen/ops/_embedding_bag_ops.h>
 #include <ATen/ops/_index_put_impl_ops.h>
 #include <ATen/ops/alpha_dropout_native.h>
 #include <ATen/ops/alpha_dropout_ops.h>
@@ -15,7 +13,6 @@
 #include <ATen/ops/feature_dropout_ops.h>
 #include <ATen/ops/gather_ops.h>
 #include <ATen/ops/index_add_ops.h>
-#include <ATen/ops/index_copy_ops.h>
 #include <ATen/ops/index_ops.h>
 #include <ATen/ops/index_select_ops.h>
 #include <ATen/ops/masked_fill_ops.h>
@@ -82,14 +79,10 @@ void install() {
 
   // At repeated indices and at ties, torch's derivatives of these differ from torchmask's.
   Route<op::_index_put_impl_, index_put>::add(aten, kBelowAutograd, "index_put_");
-  Route<op::index_copy, index_copy<false>>::add(aten, kBelowAutograd);
-  Route<op::index_copy_, index_copy<true>>::add(aten, kBelowAutograd);
   Route<op::scatter_reduce_two, scatter_reduce<false>>::add(aten, kBelowAutograd);
   Route<op::scatter_reduce__two, scatter_reduce<true>>::add(aten, kBelowAutograd);
 
   Route<op::embedding_dense_backward, embedding_gradient>::add(aten, kBelowAutograd);
-  Route<op::_embedding_bag, embedding_bag>::add(aten, kBelowAutograd, "embedding_bag");
-  Route<op::_embedding_bag_forward_only, embedding_bag>::add(aten, kBelowAutograd, "embedding_bag");
   Route<op::_embedding_bag_dense_backward, bag_gradient>::add(aten, kBelowAutograd,
                                                               "embedding_bag_backward");
 }

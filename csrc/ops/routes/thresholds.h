@@ -24,10 +24,8 @@ constexpr Thresholds kGather{{1 << 20, 0}, {1 << 20, 0}};
 constexpr Thresholds kAlignedGather{{1 << 20, 0}, {1 << 22, 16}};
 constexpr Thresholds kSum{{1 << 22, 16}, {1 << 26, 128}};
 constexpr Thresholds kReduce{{1 << 22, 64}, {1 << 26, 128}};
-constexpr Thresholds kCopy{{1 << 22, 1024}, {1 << 28, 1024}};
 // torch sorts for these too.
 constexpr Thresholds kSortedSum{{1 << 20, 0}, {1 << 20, 0}};
-constexpr Thresholds kBags{{INT64_MAX, 0}, {1 << 28, 256}};
 
 // Whether the strides fall from the first dim to the last. The kernels go in that order.
 inline bool is_row_major(const Tensor& tensor) {

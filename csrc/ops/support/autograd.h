@@ -41,6 +41,11 @@ struct Saved {
 bool requires_grad(TensorList inputs);
 bool has_tangent(TensorList inputs);
 
+// Without its tangent, for use in a pushforward.
+inline Tensor primal_of(const Tensor& tensor) {
+  return tensor.defined() ? tensor._fw_primal(0) : tensor;
+}
+
 // The part of `differentiable` that is not a template.
 void record(const char* name, TensorList inputs, Saved saved, c10::function_ref<Tensors()> forward,
             c10::function_ref<Tensors(const Tensors&)> pushforward, Pullback pullback);

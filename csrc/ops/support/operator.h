@@ -28,6 +28,8 @@ inline OptionalTensor if_defined(const Tensor& tensor) {
   return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
 }
 
+inline Tensor or_undefined(const OptionalTensor& tensor) { return tensor.value_or(Tensor()); }
+
 // Calls an operator through the dispatcher.
 template <class Signature>
 class Operator;

@@ -1,0 +1,146 @@
+// What a thread of the segmented reduction holds: the reduction so far of its columns.
+#pragma once
+
+#include "../support/warp.cuh"
+#include "terms.cuh"
+
+namespace torchmask::cuda {
+
+// The kind of a reduction is fixed at compile time. Whether an extreme is a maximum is not.
+enum class Kind { kSum, kExtreme, kSloped };
+
+template <class F>
+__device__ F combine(Kind kind, bool is_max, F a, F b) {
+  if (kind != Kind::kExtreme) return plus(a, b);
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<F, float>) {  // A third of the instructions.
+    asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p max.NaN.f32 %0, %0, %1; @!p min.NaN.f32 %0, %0, "
+        "%1; }"
+        : "+f"(a)
+        : "f"(b), "r"(int{is_max}));
+    return a;
+  }
+#endif
+  return extreme(is_max, a, b);
+}
+
+// Floats share one reciprocal. A correction by the remainder then rounds each quotient as a
+// division would (Markstein, 1990), in a fraction of its code.
+template <class F, int N>
+__device__ void divide(F (&sums)[N], int64_t count) {
+  const float divisor = count, reciprocal = __frcp_rn(divisor);
+#pragma unroll
+  for (F& sum : sums) {
+    if constexpr (std::is_same_v<F, float>) {
+      const float rough = sum * reciprocal;
+      sum = isfinite(rough) ? fmaf(fmaf(-rough, divisor, sum), reciprocal, rough) : rough;
+    } else {
+      sum = mean_of(sum, count);
+    }
+  }
+}
+
+// A thread takes 16 bytes of a row, however the row is aligned.
+template <class Type, int N>
+constexpr int kPieces = kPerVector<BitsOf<Type>> / N;
+
+// The reduction so far of one thread's Columns, in the o-th of the job's outer slices.
+template <class Type, class Own, Kind kKind>
+class PartialResult {
+ public:
+  using F = typename Type::F;
+  using Elements = typename Own::template Elements<Type>;
+
+  __device__ PartialResult(const job::Spmm& job, int64_t o, const Own& columns)
+      : job_(job), columns_(columns), o_(o) {
+    reset();
+  }
+
+  __device__ void reset() {
+#pragma unroll
+    for (F& each : state_) each = kKind == Kind::kExtreme ? identity_of<F>(job_.reduction) : 0;
+  }
+
+  template <class Id>
+  __device__ Elements load(const job::Rows& rows, Id row, bool exists) const {
+    // Unsigned, since that product takes fewer instructions.
+    return columns_.template load<Type>(rows.data, rows.start(o_, std::make_unsigned_t<Id>(row)),
+                                        exists);
+  }
+
+  // Takes in term(e) for each of its columns e.
+  template <class Term>
+  __device__ void fold(const Term& term) {
+#pragma unroll
+    for (int e = 0; e < Own::kCount; ++e) {
+      state_[e] = combine<F>(kKind, job_.reduction == Reduction::kMax, state_[e], term(e));
+    }
+  }
+
+  // Takes in the part of `segment` that is left above the members, from each level of the tree.
+  // Of each level's head and tail it takes every `step`-th, from the `first`.
+  __device__ void take_partials(Segment segment, int fan_out_bits, int first = 0, int step = 1) {
+    const auto* level = static_cast<const F*>(job_.tree);
+    int64_t blocks = job_.segments.members;
+#pragma unroll 1
+    for (int height = 1; segment.length() > 0; ++height) {
+      blocks = static_cast<uint64_t>(blocks) >> fan_out_bits;
+      const HeadAndTail ends =
+          segment.climb(height < job_.levels, job_.segments.block_span, fan_out_bits);
+      take_level(ends, level, blocks, first, step);
+      level += job_.terms.outer * blocks * job_.terms.inner;
+    }
+  }
+
+  // Takes in the result of lane `lane() ^ bits`. The whole warp must call this.
+  __device__ void take_from_lane(int bits) {
+    fold([&](int e) { return __shfl_xor_sync(kAllLanes, state_[e], bits); });
+  }
+
+  // Writes the result of `length` members. It must be reset before further use.
+  __device__ void write(int64_t row, int64_t length) {
+    if (row == kNoRow) return;
+    const int64_t start = (o_ * job_.segments.rows + row) * job_.terms.inner;
+    if (job_.includes_base) {
+      const Elements base = columns_.template load<Type>(job_.base, start);
+      fold([&](int e) { return base[e]; });
+    }
+    if (kKind == Kind::kSum && job_.reduction == Reduction::kMean)
+      divide(state_, length + job_.includes_base);
+    if (sizeof(BitsOf<Type>) < sizeof(F) && job_.writes_accumulators) {
+      columns_.store(job_.output, start, Own::template round<Accumulator<Type>>(state_));
+    } else {
+      columns_.store(job_.output, start, Own::template round<Type>(state_));
+    }
+  }
+
+ protected:
+  const job::Spmm& job_;
+
+ private:
+  // `level` is [outer, blocks, inner].
+  __device__ void take_level(const HeadAndTail& ends, const F* level, int64_t blocks, int first,
+                             int step) {
+    constexpr int kPartials = 4;
+#pragma unroll 1
+    for (; first < ends.count; first += kPartials * step) {
+      typename Own::template Elements<Accumulator<Type>> partials[kPartials];
+#pragma unroll
+      for (int u = 0; u < kPartials; ++u) {
+        const int i = first + u * step;
+        partials[u] = columns_.template load<Accumulator<Type>>(
+            level, (o_ * blocks + ends[i]) * job_.terms.inner, i < ends.count);
+      }
+#pragma unroll
+      for (int u = 0; u < kPartials; ++u) {
+        if (first + u * step < ends.count) fold([&](int e) { return partials[u][e]; });
+      }
+    }
+  }
+
+  const Own columns_;
+  const int64_t o_;
+  F state_[Own::kCount];
+};
+
+}  // namespace torchmask::cuda

@@ -1,0 +1,159 @@
+// SpMM, as a segmented reduction. A team of threads takes the groups that start in one block of the
+// sorted list, and each thread some of their columns. So all teams stream about as many rows,
+// however the sizes of the groups vary.
+#include "empty_groups.h"
+#include "partial_result.cuh"
+#include "spmm_narrow.h"
+
+namespace torchmask::cuda {
+namespace {
+
+using Job = job::Spmm;
+
+// One thread's columns of one group after another. Id is the type of the job's lists.
+template <class Type, int N, Kind kKind, class Id>
+class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> {
+  using Own = Columns<N, kPieces<Type, N>>;
+  using Base = PartialResult<Type, Own, kKind>;
+  using Base::job_, Base::load, Base::fold, Base::write, Base::reset;
+  using typename Base::Elements, typename Base::F;
+  static constexpr bool kSloped = kKind == Kind::kSloped;
+  // Members in flight. Each piece of each of their rows takes at least a register.
+  static constexpr int kBatch =
+      (N > 1 && !kSloped ? tuning::kReduceVectors : tuning::kScalarReduceVectors) * 16 /
+      sizeof(Elements) / (kSloped ? 2 : 1);
+
+ public:
+  __device__ Reducer(const Job& job, int64_t o, int64_t head, const Own& columns, int64_t first)
+      : Base(job, o, columns), head_(head), group_(entry<Id>(job.segments.keys, first)) {}
+
+  // Writes each group but the last, which stays open.
+  __device__ void take_members(const HeadAndTail& ends) {
+    const job::Terms& terms = job_.terms;
+    const job::Slopes& slopes = terms.slopes;
+#pragma unroll 1
+    for (int first = 0; first < ends.count; first += kBatch) {
+      Id positions[kBatch], members[kBatch], groups[kBatch], sources[kBatch];
+      F weights[kBatch], by_member[kBatch];
+#pragma unroll
+      for (int u = 0; u < kBatch; ++u) {
+        members[u] = positions[u] = ends.at<Id>(lesser(first + u, ends.count - 1));
+        groups[u] = entry(job_.segments.keys, positions[u]);
+      }
+      look_up(job_.segments.order, members);
+      find_ends(terms.sources, positions, members, sources);
+      read_weights(terms.weights, members, head_, weights);
+      if (kSloped) read_weights(slopes.by_member, members, head_, by_member);
+
+      Elements values[kBatch], by_group[kBatch], by_source[kBatch];
+#pragma unroll
+      for (int u = 0; u < kBatch; ++u) {
+        const bool exists = first + u < ends.count && groups[u] != kNoRow;
+        const bool reads = exists && sources[u] != kNoRow;
+        values[u] = load(terms.values, sources[u], reads && !(kSloped && terms.counts_ties));
+        if (kSloped)
+          by_source[u] = load(slopes.by_source, sources[u], reads && slopes.by_source.data);
+        if (kSloped) by_group[u] = load(slopes.by_group, groups[u], exists && slopes.by_group.data);
+      }
+#pragma unroll
+      for (int u = 0; u < kBatch; ++u) {
+        if (first + u >= ends.count) break;
+        if (groups[u] != group_) {
+          write(group_, first + u - opened_at_);
+          reset();
+          group_ = groups[u], opened_at_ = first + u;
+        }
+        if (sources[u] == kNoRow) weights[u] = by_member[u] = 1;  // They may be NaN.
+        fold([&](int e) {
+          const F term = times(values[u][e], weights[u]);
+          if constexpr (kSloped) {
+            return sloped<Type>(slopes, terms.counts_ties ? F{1} : term, by_group[u][e],
+                                by_source[u][e], by_member[u]);
+          } else {
+            return term;
+          }
+        });
+      }
+    }
+  }
+
+  // Writes the open group, which ends `length` members after the first that this thread took.
+  __device__ void finish(int64_t block, int64_t length) {
+    write(job_.segments.block_span ? block : group_, length - opened_at_);
+  }
+
+ private:
+  const int64_t head_;
+  Id group_;
+  int opened_at_ = 0;
+};
+
+// The members of the groups that start in a block. The last may reach far beyond it.
+__device__ Segment groups_from(const Segments& segments, int64_t block) {
+  const int64_t begin = block * kFanOut, end = lesser(begin + kFanOut, segments.members);
+  const int64_t before = begin > 0 ? segments.keys[begin - 1] : -2, last = segments.keys[end - 1];
+  if (last == before) return {kNoRow, end, end};
+  return {0, begin > 0 ? segments.end_of_run(begin - 1, before) : 0,
+          last == kNoRow ? end : segments.end_of_run(end - 1, last)};
+}
+
+// Slopes, and rows that are not made of vectors, need more registers.
+constexpr int resident_blocks(int n, Kind kind) {
+  return (n > 1 && kind != Kind::kSloped ? tuning::kReduceThreads : tuning::kScalarReduceThreads) /
+         kThreads;
+}
+
+template <class Type, int N, Kind kKind, class Id>
+__global__ __launch_bounds__(kThreads, resident_blocks(N, kKind)) void spmm_kernel(
+    const __grid_constant__ Job job, const Divider threads, const Divider heads,
+    const Divider teams, int64_t pieces) {
+  // A thread keeps to one head, of this many pieces, and so needs one weight a member.
+  const auto [rest, thread] = threads.divide(grid_thread());
+  const auto [team, head] = heads.divide(rest);
+  const auto [o, block] = teams.divide(team);
+  if (o >= job.terms.outer) return;
+  Segments segments = job.segments;
+  segments.keys.wide = sizeof(Id) == 8;  // It is so already, but now the compiler knows.
+  __builtin_assume(segments.keys.data != nullptr);
+
+  const bool is_block = segments.block_span;
+  Segment segment = is_block ? segments.block(block) : groups_from(segments, block);
+  if (segment.row == kNoRow) return;
+
+  const int64_t length = segment.length();
+  Reducer<Type, N, kKind, Id> reducer(
+      job, o, head, {head * pieces + thread, threads.value(), (head + 1) * pieces}, segment.begin);
+  reducer.take_members(segment.climb(job.levels > 0, is_block));
+  reducer.take_partials(segment, kFanOutBits);
+  reducer.finish(block, length);
+}
+
+template <class Type, int N, class Id>
+void launch_spmm(const Job& job, const Queue& queue) {
+  auto kernel = is_sum(job.reduction) ? spmm_kernel<Type, N, Kind::kSum, Id>
+                                      : spmm_kernel<Type, N, Kind::kExtreme, Id>;
+  if constexpr (std::is_floating_point_v<typename Type::F>) {
+    if (job.terms.slopes.kind) kernel = spmm_kernel<Type, N, Kind::kSloped, Id>;
+  }
+  const Segments& segments = job.segments;
+  const int64_t pieces = job.terms.head_width() / N, threads = ceil_div(pieces, kPieces<Type, N>);
+  const int64_t teams = segments.block_span ? segments.rows : ceil_div(segments.members, kFanOut);
+  launch(queue, kernel, ceil_div(job.terms.outer * teams * job.terms.heads * threads, kThreads),
+         job, Divider(threads), Divider(job.terms.heads), Divider(teams), pieces);
+}
+
+}  // namespace
+
+template <>
+void run(const Job& job, const Queue& queue) {
+  if (!job.segments.block_span && job.base != job.output) write_empty_groups(job, queue);
+  if (job.segments.members == 0) return;
+  if (job.fan_out_bits > kFanOutBits) return spmm_narrow(job, queue);
+  with_pieces(job.terms, {}, job.base, job.output, [&](auto type, auto n) {
+    using Type = decltype(type);
+    job.segments.keys.wide ? launch_spmm<Type, 1, int64_t>(job, queue)
+                           : launch_spmm<Type, decltype(n)::value, int32_t>(job, queue);
+  });
+}
+
+}  // namespace torchmask::cuda

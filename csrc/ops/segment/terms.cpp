@@ -1,0 +1,250 @@
+#include "terms.h"
+
+namespace torchmask {
+namespace {
+
+// Rows narrower than this cost less to read at random than their results do to write so.
+constexpr int64_t kSortedRowBytes = 64;
+
+// The fan-out doubles each time that twice as many rows fit a warp. It fixes the order of the
+// additions, so it must not depend on strides or alignment.
+int fan_out_bits(const Backend& backend, const job::Terms& terms, const Segments& groups) {
+  int bits = kFanOutBits;
+  const bool has_kernel = backend.gpu() && groups.offsets.data && !groups.keys.wide &&
+                          accumulator_size(terms.type) == sizeof(float) && !terms.slopes.kind &&
+                          terms.heads == 1;
+  // Each outer slice gets warps of its own, which few members would leave idle.
+  if (!has_kernel || groups.members < kMostEntries) return bits;
+  const Gpu::Tuning tuning = backend.gpu()->tuning();
+  const int64_t row_bytes = terms.inner * size_of(terms.type);
+  const bool are_long = groups.members / kFanOut >= groups.rows;
+  if (row_bytes > (are_long ? tuning.narrow_row_bytes_of_long_groups : tuning.narrow_row_bytes))
+    return bits;
+  for (int lanes = 32; lanes / 2 >= ceil_div(row_bytes, 16); lanes /= 2) ++bits;
+  return bits;
+}
+
+}  // namespace
+
+ScalarType reduced_as(ScalarType dtype) {
+  if (dtype == at::kInt || dtype == at::kLong) return dtype;
+  if (at::isIntegralType(dtype, /*includeBool=*/true))
+    return c10::elementSize(dtype) < 4 ? at::kInt : at::kLong;
+  return c10::elementSize(dtype) == 1 ? at::kFloat : dtype;
+}
+
+ScalarType accumulator_of(ScalarType dtype) {
+  if (at::isIntegralType(dtype, /*includeBool=*/true)) return at::kLong;
+  return c10::toRealValueType(dtype) == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+Number number_of(ScalarType dtype) {
+  switch (c10::toRealValueType(dtype)) {
+    case at::kHalf:
+      return Number::kHalf;
+    case at::kBFloat16:
+      return Number::kBFloat16;
+    case at::kFloat:
+      return Number::kFloat;
+    case at::kDouble:
+      return Number::kDouble;
+    case at::kInt:
+      return Number::kInt32;
+    default:
+      TORCH_INTERNAL_ASSERT(dtype == at::kLong);
+      return Number::kInt64;
+  }
+}
+
+Tensor mean_by_limbs(const Tensor& terms, const Tensor& base, int64_t members,
+                     c10::function_ref<Tensor(const Tensor&, const Tensor&)> sum) {
+  const auto sum_of = [&](const auto& part) {
+    return sum(part(terms), base.defined() ? part(base) : base);
+  };
+  const Tensor counts =
+      sum_of([](const Tensor& t) { return t.new_ones({}).expand(t.sizes()); }).clamp_min_(1);
+  // A step's dividend is below 2 * count * 2^bits, which must fit 63 bits.
+  const int bits = members < 1 << 30 ? 32 : 8;
+  Tensor mean, remainder;
+  for (int shift = 64 - bits; shift >= 0; shift -= bits) {
+    Tensor dividend = sum_of([&](const Tensor& t) {
+      const Tensor shifted = t.bitwise_right_shift(shift);  // The top limb keeps the sign.
+      return mean.defined() ? shifted.bitwise_and_(int64_t{low_bits(bits)}) : shifted;
+    });
+    if (mean.defined()) dividend.add_(remainder.bitwise_left_shift_(bits));
+    const Tensor quotient = dividend.div(counts, "floor");
+    remainder = dividend.remainder(counts);
+    mean = mean.defined() ? mean.bitwise_left_shift_(bits).add_(quotient) : quotient;
+  }
+  return mean;
+}
+
+Edges Edges::reversed() const {
+  using Job = job::Slopes;
+  const Job::Kind kind = slopes.kind == Job::kTiesOfGroup    ? Job::kTiesOfSource
+                         : slopes.kind == Job::kTiesOfSource ? Job::kTiesOfGroup
+                                                             : slopes.kind;
+  return {sources,
+          groups,
+          {kind, slopes.by_source, slopes.by_group, slopes.by_member, slopes.negative_slope}};
+}
+
+Edges Edges::narrowed(int64_t members, int64_t rows) const {
+  Edges edges = *this;
+  const ScalarType dtype = id_dtype(members, rows);
+  for (Tensor* list :
+       {&edges.groups.ids, &edges.groups.sort, &edges.sources.ids, &edges.sources.sort}) {
+    if (list->defined() && list->scalar_type() != dtype) *list = list->to(dtype);
+  }
+  return edges;
+}
+
+Terms::Terms(ScalarType dtype, int64_t outer, int64_t inner, const Tensor& values,
+             const Edges& edges, const Tensor& weights, int64_t heads)
+    : given_(dtype),
+      dtype_(reduced_as(dtype)),
+      inner_(inner),
+      rows_(values.defined() && values.dim() == 3 ? values.size(1) : 0),
+      groups_(edges.groups),
+      sources_(edges.sources) {
+  const Slopes& slopes = edges.slopes;
+  job_.type = number_of(dtype_);
+  job_.outer = outer;
+  job_.inner = at::isComplexType(dtype) ? 2 * inner : inner;
+  job_.heads = heads;
+  for (const Tensor& each : {weights, slopes.by_member}) {
+    if (each.defined()) job_.heads = greater(job_.heads, each.size(1));
+  }
+  job_.values = hold_rows(values);
+  job_.counts_ties = !values.defined();
+  job_.sources = {hold_integers(sources_.ids)};
+  job_.weights = hold_weights(weights);
+  job_.slopes = {slopes.kind, hold_rows(slopes.by_group), hold_rows(slopes.by_source),
+                 hold_weights(slopes.by_member), slopes.negative_slope};
+}
+
+job::Rows Terms::hold_rows(const Tensor& tensor) {
+  if (!tensor.defined() || tensor.numel() == 0) return {};
+  const int64_t rows = tensor.numel() / (job_.outer * inner_), reals = job_.inner / inner_;
+  if (tensor.is_contiguous() && tensor.scalar_type() == dtype_) {
+    return {held_.emplace_back(tensor).const_data_ptr(), rows * job_.inner, job_.inner};
+  }
+  Tensor view = tensor.reshape({job_.outer, rows, inner_});
+  if (view.scalar_type() != dtype_ || (inner_ > 1 && view.stride(2) != 1)) {
+    for (const int d : {0, 1}) {  // What is broadcast is copied only once.
+      if (view.stride(d) == 0) view = view.narrow(d, 0, 1);
+    }
+    view = view.to(dtype_).contiguous();
+  }
+  const auto stride = [&](int d) { return view.size(d) > 1 ? view.stride(d) * reals : 0; };
+  return {held_.emplace_back(view).const_data_ptr(), stride(0), stride(1)};
+}
+
+job::Weights Terms::hold_weights(const Tensor& weights) {
+  if (!weights.defined()) return {};
+  TORCH_INTERNAL_ASSERT(weights.scalar_type() == accumulator_of(dtype_));
+  return {held_.emplace_back(weights).const_data_ptr(), weights.stride(0),
+          weights.size(1) > 1 ? weights.stride(1) : 0};
+}
+
+Integers Terms::hold_integers(const Tensor& list) {
+  return list.defined() ? integers_of(held_.emplace_back(list.contiguous())) : Integers{};
+}
+
+void Terms::sort_sources(const Backend& backend, SegmentPlan& plan) {
+  Integers &order = plan.segments.order, &sources = job_.sources.rows;
+  const int64_t members = plan.segments.members;
+  if (!order.data || !sources.data) return;
+  const Indices indices{order.data,       order.wide ? IndexType::kInt64 : IndexType::kInt32,
+                        members,          IndexMode::kFill,
+                        Divider(members), nullptr};
+  void* sorted = held_.emplace_back(allocate(SymInt(members), sources_.ids.options())).data_ptr();
+  const job::Gather job{
+      sources.wide ? 8 : 4, 1, 1, indices, {sources.data, layout_of(members, 1)}, {}, sorted};
+  backend.run(&job);
+  sources.data = sorted;
+  job_.sources.are_sorted = true;
+  if (!job_.weights.data && !job_.slopes.by_member.data)
+    order = {};  // Nothing else goes by member.
+}
+
+void Terms::spmm(const Backend& backend, const SegmentPlan& plan, Reduction reduction,
+                 const Tensor& base, bool includes_base, const Tensor& output) const {
+  if (output.scalar_type() != given_ || given_ == dtype_) {
+    return spmm_as_given(backend, plan, reduction, base, includes_base, output);
+  }
+  const Tensor wide = allocate(output.sym_sizes(), output.options().dtype(dtype_));
+  spmm_as_given(backend, plan, reduction, base.defined() ? wide.copy_(base) : base, includes_base,
+                wide);
+  output.copy_(wide);
+}
+
+void Terms::spmm_as_given(const Backend& backend, const SegmentPlan& plan, Reduction reduction,
+                          Tensor base, bool includes_base, const Tensor& output) const {
+  const Segments& groups = plan.segments;
+  if (base.defined() && !base.is_contiguous()) base = output.copy_(base);
+
+  const int bits = fan_out_bits(backend, job_, groups);
+  c10::SmallVector<int64_t, 8> spans;
+  int64_t blocks = 0;
+  for (int64_t span = 1 << bits; plan.longest / span >= kLeastPartials; span <<= bits) {
+    spans.push_back(span);
+    blocks += groups.members / span;
+  }
+  const Tensor tree = spans.empty() ? Tensor()
+                                    : allocate(SymInt(job_.outer * blocks * job_.inner),
+                                               output.options().dtype(accumulator_of(dtype_)));
+  char* const start = spans.empty() ? nullptr : static_cast<char*>(tree.data_ptr());
+  job::Spmm job{job_,   is_sum(reduction) ? Reduction::kSum : reduction,
+                groups, start,
+                0,      nullptr,
+                false,  start,
+                true,   bits};
+  for (const int64_t span : spans) {
+    job.segments.block_span = span;
+    job.segments.rows = groups.members / span;
+    backend.run(&job);
+    job.output = static_cast<char*>(job.output) +
+                 job_.outer * job.segments.rows * job_.inner * tree.element_size();
+    ++job.levels;
+  }
+  job = {job_,
+         reduction,
+         groups,
+         start,
+         job.levels,
+         base.defined() ? base.const_data_ptr() : nullptr,
+         base.defined() && includes_base,
+         output.data_ptr(),
+         output.scalar_type() != dtype_,
+         bits};
+  backend.run(&job);
+}
+
+void Terms::sddmm(const Backend& backend, job::Sddmm::Form form, int64_t members,
+                  const Tensor& factors, const Tensor& output) {
+  const bool rounds = form == job::Sddmm::kTerms && given_ != dtype_;
+  const Tensor target =
+      rounds ? allocate(output.sym_sizes(), output.options().dtype(dtype_)) : output;
+  job::Sddmm job{form,
+                 job_,
+                 members,
+                 {},
+                 {hold_integers(groups_.ids)},
+                 form == job::Sddmm::kDot ? hold_rows(factors) : job::Rows{},
+                 target.data_ptr()};
+
+  // In the order of a sort, one end's rows are each read just once, but the results are scattered.
+  const bool by_groups = groups_.sort.defined();
+  const Tensor& sort = by_groups ? groups_.sort : sources_.sort;
+  const bool pays = job_.inner * size_of(job_.type) >= kSortedRowBytes;
+  const SortParts parts(pays ? sort : Tensor(), by_groups ? factors.size(1) : rows_);
+  if (parts.order.data) {
+    job.order = parts.order;
+    (by_groups ? job.groups : job.terms.sources) = {parts.keys, /*are_sorted=*/true};
+  }
+  backend.run(&job);
+  if (rounds) output.copy_(target);
+}
+
+}  // namespace torchmask
