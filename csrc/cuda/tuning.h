@@ -12,6 +12,7 @@ constexpr int kThreads = 128;
 constexpr int kDropoutThreads = 768;
 constexpr int kProductThreads = 512;
 constexpr int kReduceThreads = 896, kScalarReduceThreads = 512;
+constexpr int kDotThreads = 1024, kSlopedDotThreads = 768;
 
 // 16-byte vectors that a thread has in flight.
 constexpr int kDropoutVectors = 4;
@@ -20,6 +21,7 @@ constexpr int kFillVectors = 4;
 constexpr int kPackVectors = 8;
 constexpr int kRowVectors = 2;
 constexpr int kReduceVectors = 4, kScalarReduceVectors = 8;
+constexpr int kDotVectors = 4, kSlopedDotVectors = 2;
 constexpr int kTermVectors = 4;
 
 // Single elements that a thread has in flight.
@@ -31,6 +33,9 @@ constexpr int kScatterElements = 4;
 constexpr int kStagedIndices = 4;
 constexpr int kPartialSums = 8;
 constexpr int kNarrowReduceElements = 8;
+
+// A block of SDDMM takes at most this many pieces, and fewer until there are this many blocks.
+constexpr int kDotPiecesPerBlock = 4096, kLeastDotBlocks = 1024;
 
 // Patches of 1 KiB in each warp's pipeline, in the one-pass product.
 constexpr int kProductPatches = 6;

@@ -255,3 +255,18 @@ def test_a_data_loader_pins_groups_and_masks():
     for held, pinned in zip(made, loader, strict=True):
         assert all(t.is_pinned() for t in vars(pinned).values() if torch.is_tensor(t))
         assert_close(contents(pinned.to("cuda", non_blocking=True)), contents(held))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("heads", [1, 4])
+def test_so_many_edges_that_their_lists_are_sorted_first(heads):
+    to, fro = torch.randint(-1, 50_000, (2, 5_000_000))
+    x = torch.randn(50_000, heads, 4)
+
+    def results(device):
+        ends = [tm.Groups(ids.to(device), len(x)) for ids in (to, fro)]
+        y = x.to(device).requires_grad_()
+        result = attention(y, y, y, *ends)
+        return [result.cpu(), torch.autograd.grad(result, y, y)[0].cpu()]
+
+    assert_close(results("cuda"), results("cpu"), rtol=1e-3, atol=1e-3)

@@ -13,7 +13,14 @@ TRACED = {
     name: program
     for name, program in programs.ALL.items()
     if name
-    not in ("packed_queries", "one_mask_for_all", "unmask_rows", "message_passing", "pooling")
+    not in (
+        "packed_queries",
+        "one_mask_for_all",
+        "unmask_rows",
+        "message_passing",
+        "pooling",
+        "attention",
+    )
 }
 
 

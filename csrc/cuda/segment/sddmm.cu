@@ -1,5 +1,6 @@
-// SDDMM: a dot product for each member and head. The same walk over the members also writes their
-// terms, which is the gradient of a reduction that has no index.
+// SDDMM: a dot product for each member and head.
+#include "../support/warp.cuh"
+#include "sddmm_terms.h"
 #include "terms.cuh"
 
 namespace torchmask::cuda {
@@ -7,129 +8,146 @@ namespace {
 
 using Job = job::Sddmm;
 
-constexpr int kBatch = tuning::kTermVectors;
-
-// A team of lanes takes one part of one head. Each lane has kBatch pieces in flight: of as many
-// members, or of one member if the head is so wide that they fit.
-struct Grid {
-  Divider lanes, slices, parts, teams;
-  int64_t head_pieces;
-  bool is_wide;
+// One dot product: of one slice, which is a part of a head, of one member.
+template <class Id>
+struct alignas(16) Product {
+  Id member, group, source, slice;
 };
 
-// For shuffles within a team of adjacent lanes, whose size is a power of two.
-__device__ inline unsigned team_lanes(int size) { return low_bits(size) << (lane() & -size); }
+constexpr int kMostProducts = kThreads * tuning::kDotVectors;
 
+// A block takes `products` dot products, and a team of adjacent lanes takes one at a time.
+struct Grid {
+  Divider slices, parts;
+  int64_t head_pieces;
+  int products, lane_bits;
+};
+
+// The block first looks up all of its rows, one product to a thread. So the loads of the rows wait
+// for no index, and no two lanes of a team repeat that work.
 template <class Type, int N, bool kSloped, class Id>
-__global__ __launch_bounds__(kThreads) void sddmm_kernel(const __grid_constant__ Job job,
-                                                         const __grid_constant__ Grid grid) {
+__global__ __launch_bounds__(kThreads,
+                             (kSloped ? tuning::kSlopedDotThreads : tuning::kDotThreads) /
+                                 kThreads) void sddmm_kernel(const __grid_constant__ Job job,
+                                                             const __grid_constant__ Grid grid) {
   using F = typename Type::F;
   using Piece = Columns<N, 1>;
+  constexpr int kBatch = kSloped ? tuning::kSlopedDotVectors : tuning::kDotVectors;
   const job::Terms& terms = job.terms;
   const job::Slopes& slopes = terms.slopes;
-  const int lanes = grid.lanes.value();
-  const auto [team, thread] = grid.lanes.divide(grid_thread());
-  const auto [place, slice] = grid.slices.divide(team);
-  const auto [head, part] = grid.parts.divide(slice);
-  const auto [o, batch] = grid.teams.divide(place);
-  if (o >= terms.outer) return;
+  __shared__ Product<Id> products[kMostProducts];
+  __shared__ F results[kMostProducts];
 
-  const int64_t first = grid.is_wide ? batch : batch * kBatch;
-  Id positions[kBatch], members[kBatch], groups[kBatch], sources[kBatch];
-  F weights[kBatch], by_member[kBatch], dots[kBatch] = {};
-#pragma unroll
-  for (int u = 0; u < kBatch; ++u)
-    members[u] = positions[u] = lesser(first + (grid.is_wide ? 0 : u), job.members - 1);
-  look_up(job.order, members);
-  find_ends(job.groups, positions, members, groups);
-  find_ends(terms.sources, positions, members, sources);
-  read_weights(terms.weights, members, head, weights);
-  if (kSloped) read_weights(slopes.by_member, members, head, by_member);
+  const int64_t first = int64_t{blockIdx.x} * grid.products;
+  const int count = lesser<int64_t>(job.members * grid.slices.value() - first, grid.products);
+  for (int i = threadIdx.x; i < grid.products; i += kThreads) {
+    const auto [position, slice] = grid.slices.divide(first + lesser(i, count - 1));
+    Id positions[] = {Id(position)}, members[] = {Id(position)}, groups[1], sources[1];
+    look_up(job.order, members);
+    find_ends(job.groups, positions, members, groups);
+    find_ends(terms.sources, positions, members, sources);
+    products[i] = {members[0], sources[0] == kNoRow ? Id{kNoRow} : groups[0], sources[0],
+                   Id(slice)};
+  }
+  __syncthreads();
 
-  const int64_t origin = head * grid.head_pieces + part * (Job::kPartWidth / N);
-  const int pieces = lesser((head + 1) * grid.head_pieces - origin, Job::kPartWidth / N);
-  const int step = grid.is_wide ? lanes : 0;
+  constexpr int kPartPieces = Job::kPartWidth / N;
+  const int lanes = 1 << grid.lane_bits, teams = kThreads >> grid.lane_bits;
+  const int thread = threadIdx.x & (lanes - 1),
+            pieces = lesser<int64_t>(grid.head_pieces, kPartPieces);
+  const bool has_parts = grid.head_pieces > kPartPieces;
 #pragma unroll 1
-  for (int done = thread; done < pieces; done += grid.is_wide ? kBatch * lanes : lanes) {
-    const auto piece = [&](int u) { return Piece(origin + done + u * step, 0, origin + pieces); };
-    const auto exists = [&](int u) { return groups[u] != kNoRow && sources[u] != kNoRow; };
-    typename Piece::template Elements<Type> values[kBatch], factors[kBatch], by_group[kBatch],
-        by_source[kBatch];
+  for (int next = threadIdx.x >> grid.lane_bits; next < grid.products; next += kBatch * teams) {
+    F dots[kBatch] = {};
+#pragma unroll 1
+    for (int done = thread; done < pieces; done += lanes) {
+      typename Piece::template Elements<Type> values[kBatch], factors[kBatch], by_group[kBatch],
+          by_source[kBatch];
+      F by_member[kBatch];
 #pragma unroll
-    for (int u = 0; u < kBatch; ++u) {
-      const auto load = [&, o = o](const job::Rows& rows, Id row) {
-        return piece(u).template load<Type>(rows.data, rows.start(o, std::make_unsigned_t<Id>(row)),
-                                            exists(u) && rows.data);
-      };
-      values[u] = load(terms.values, sources[u]);
-      factors[u] = load(job.factors, groups[u]);
-      if (kSloped)
-        by_group[u] = load(slopes.by_group, groups[u]),
-        by_source[u] = load(slopes.by_source, sources[u]);
-    }
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u) {
-      F results[N];
-#pragma unroll
-      for (int e = 0; e < N; ++e) {
-        F factor = job.form != Job::kTerms ? factors[u][e] : exists(u) ? weights[u] : F{0};
-        if (kSloped && job.form == Job::kAdditive) factor = by_group[u][e] + by_source[u][e];
-        results[e] = values[u][e] * factor;
-        if (kSloped)
-          results[e] =
-              sloped<Type>(slopes, results[e], by_group[u][e], by_source[u][e], by_member[u]);
-        dots[u] += results[e];
+      for (int u = 0; u < kBatch; ++u) {
+        const Product<Id> product = products[next + u * teams];
+        Id head = product.slice, column = done;
+        if (has_parts) {
+          const auto [quotient, part] = grid.parts.divide(int64_t{product.slice});
+          head = quotient, column += part * kPartPieces;
+        }
+        const bool exists = product.group != kNoRow && column < grid.head_pieces;
+        const Piece piece(head * grid.head_pieces + column, 0, INT64_MAX);
+        const auto load = [&](const job::Rows& rows, Id row) {
+          return piece.template load<Type>(rows.data, rows.start(0, std::make_unsigned_t<Id>(row)),
+                                           exists && (!kSloped || rows.data));
+        };
+        values[u] = load(terms.values, product.source);
+        factors[u] = load(job.factors, product.group);
+        if (kSloped) {
+          by_group[u] = load(slopes.by_group, product.group);
+          by_source[u] = load(slopes.by_source, product.source);
+          by_member[u] = slopes.by_member.of<F>(product.member, head);
+        }
       }
-      // Past the last member a thread repeats that one, and stores the same values again.
-      if (job.form == Job::kTerms)
-        piece(u).store(job.output, (o * job.members + members[u]) * terms.inner,
-                       Piece::template round<Type>(results));
+#pragma unroll
+      for (int u = 0; u < kBatch; ++u) {
+#pragma unroll
+        for (int e = 0; e < N; ++e) {
+          if constexpr (kSloped) {
+            const F of_group = by_group[u][e], of_source = by_source[u][e];
+            const F factor = job.form == Job::kAdditive ? of_group + of_source : factors[u][e];
+            dots[u] +=
+                sloped<Type>(slopes, values[u][e] * factor, of_group, of_source, by_member[u]);
+          } else {
+            dots[u] = fma(values[u][e], factors[u][e], dots[u]);
+          }
+        }
+      }
+    }
+    for (int distance = 1; distance < lanes; distance *= 2) {
+#pragma unroll
+      for (F& dot : dots) dot += __shfl_xor_sync(kAllLanes, dot, distance);
+    }
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u) {
+      if (thread == 0) results[next + u * teams] = dots[u];
     }
   }
-  if (job.form == Job::kTerms) return;
+  __syncthreads();
 
-#pragma unroll
-  for (int u = 1; u < kBatch; ++u) {
-    if (grid.is_wide) dots[0] += dots[u];
-  }
-  for (int distance = 1; distance < lanes; distance *= 2) {
-#pragma unroll
-    for (F& dot : dots) dot += __shfl_xor_sync(team_lanes(lanes), dot, distance);
-  }
-#pragma unroll
-  for (int u = 0; u < kBatch; ++u) {
-    if (thread == 0 && (grid.is_wide ? u == 0 : first + u < job.members))
-      static_cast<F*>(job.output)[members[u] * grid.slices.value() + slice] = dots[u];
+  for (int i = threadIdx.x; i < count; i += kThreads) {
+    const Product<Id> product = products[i];
+    static_cast<F*>(job.output)[product.member * grid.slices.value() + product.slice] = results[i];
   }
 }
 
 template <class Type, int N, class Id>
 void launch_sddmm(const Job& job, const Queue& queue) {
   const int64_t pieces = job.terms.head_width() / N, slices = job.terms.heads * job.parts();
-  int lanes = 1;
-  while (lanes < lesser<int64_t>(kWarp, pieces)) lanes *= 2;
-  const bool is_wide = pieces >= kBatch * kWarp;
-  const int64_t teams = is_wide ? job.members : ceil_div(job.members, kBatch);
-  launch(
-      queue,
-      job.terms.slopes.kind ? sddmm_kernel<Type, N, true, Id> : sddmm_kernel<Type, N, false, Id>,
-      ceil_div(job.terms.outer * teams * slices * lanes, kThreads), job,
-      Grid{Divider(lanes), Divider(slices), Divider(job.parts()), Divider(teams), pieces, is_wide});
+  int lane_bits = 0;
+  while (1 << lane_bits < lesser<int64_t>(kWarp, pieces)) ++lane_bits;
+  // Each team gets whole batches: fewer of them if the heads are wide, or the products are few.
+  int products = kMostProducts;
+  while (products > kMostProducts >> lane_bits &&
+         (products * pieces > tuning::kDotPiecesPerBlock ||
+          job.members * slices < int64_t{products} * tuning::kLeastDotBlocks))
+    products /= 2;
+  launch(queue,
+         job.terms.slopes.kind ? sddmm_kernel<Type, N, true, Id> : sddmm_kernel<Type, N, false, Id>,
+         ceil_div(job.members * slices, products), job,
+         Grid{Divider(slices), Divider(job.parts()), pieces, products, lane_bits});
 }
 
 }  // namespace
 
 template <>
 void run(const Job& job, const Queue& queue) {
-  with_pieces(job.terms, job.factors, nullptr, job.form == Job::kTerms ? job.output : nullptr,
-              [&](auto type, auto n) {
-                using Type = decltype(type);
-                if constexpr (std::is_floating_point_v<typename Type::F>) {
-                  job.groups.rows.wide || job.terms.sources.rows.wide
-                      ? launch_sddmm<Type, 1, int64_t>(job, queue)
-                      : launch_sddmm<Type, decltype(n)::value, int32_t>(job, queue);
-                }
-              });
+  if (job.form == Job::kTerms) return write_terms(job, queue);
+  with_pieces(job.terms, job.factors, nullptr, nullptr, [&](auto type, auto n) {
+    using Type = decltype(type);
+    if constexpr (std::is_floating_point_v<typename Type::F>) {
+      job.groups.rows.wide || job.terms.sources.rows.wide
+          ? launch_sddmm<Type, 1, int64_t>(job, queue)
+          : launch_sddmm<Type, decltype(n)::value, int32_t>(job, queue);
+    }
+  });
 }
 
 }  // namespace torchmask::cuda

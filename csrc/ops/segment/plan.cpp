@@ -99,6 +99,27 @@ SegmentPlan::SegmentPlan(const Backend& backend, const Tensor& ids, const Tensor
   if (offsets > 0) segments.offsets = parts.offsets;
 }
 
+bool SegmentPlan::gains_from_sorting(const Backend& backend, const Tensor& list) const {
+  return backend.gpu() && segments.order.data && list.defined() &&
+         list.numel() == segments.members && list.is_contiguous() &&
+         segments.members >= backend.gpu()->tuning().uncached_members;
+}
+
+Tensor SegmentPlan::sorted(const Backend& backend, const Tensor& list) const {
+  const Tensor output = allocate(list.sym_sizes(), list.options());
+  const int64_t members = segments.members;
+  const Indices indices{segments.order.data,
+                        segments.order.wide ? IndexType::kInt64 : IndexType::kInt32,
+                        members,
+                        IndexMode::kFill,
+                        Divider(members),
+                        nullptr};
+  const View input{const_cast<void*>(list.const_data_ptr()), layout_of(members, 1)};
+  const job::Gather job{int(list.element_size()), 1, 1, indices, input, {}, output.data_ptr()};
+  backend.run(&job);
+  return output;
+}
+
 SegmentPlan SegmentPlan::of_distinct(const Tensor& ids, int64_t size) {
   SegmentPlan plan;
   plan.ids_ = ids;

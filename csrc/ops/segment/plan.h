@@ -42,6 +42,11 @@ class SegmentPlan {
   // From ids that rise strictly, up to any that are kNoRow.
   static SegmentPlan of_distinct(const Tensor& ids, int64_t size);
 
+  // Whether a list with one number for each member is better read from a sorted copy. On a GPU a
+  // long one is: the rows that stream through the cache would evict it between two lookups.
+  bool gains_from_sorting(const Backend& backend, const Tensor& list) const;
+  Tensor sorted(const Backend& backend, const Tensor& list) const;
+
   Segments segments;
   int64_t longest;  // No group has more members.
 

@@ -93,8 +93,7 @@ Tensor spmm_kernel(Maybe values, Maybe weights, Maybe base, SymInt size, int64_t
     return output;
   }
   SegmentPlan plan(backend, edges.groups.ids, edges.groups.sort, groups);
-  if (backend.gpu() && members >= backend.gpu()->tuning().uncached_members)
-    terms.sort_sources(backend, plan);
+  terms.sort_lists(backend, plan);
   terms.spmm(backend, plan, Reduction(reduction), or_undefined(base), includes_base, output);
   return output;
 }

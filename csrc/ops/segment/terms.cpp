@@ -106,7 +106,8 @@ Terms::Terms(ScalarType dtype, int64_t outer, int64_t inner, const Tensor& value
       inner_(inner),
       rows_(values.defined() && values.dim() == 3 ? values.size(1) : 0),
       groups_(edges.groups),
-      sources_(edges.sources) {
+      sources_(edges.sources),
+      weights_(weights) {
   const Slopes& slopes = edges.slopes;
   job_.type = number_of(dtype_);
   job_.outer = outer;
@@ -151,21 +152,15 @@ Integers Terms::hold_integers(const Tensor& list) {
   return list.defined() ? integers_of(held_.emplace_back(list.contiguous())) : Integers{};
 }
 
-void Terms::sort_sources(const Backend& backend, SegmentPlan& plan) {
-  Integers &order = plan.segments.order, &sources = job_.sources.rows;
-  const int64_t members = plan.segments.members;
-  if (!order.data || !sources.data) return;
-  const Indices indices{order.data,       order.wide ? IndexType::kInt64 : IndexType::kInt32,
-                        members,          IndexMode::kFill,
-                        Divider(members), nullptr};
-  void* sorted = held_.emplace_back(allocate(SymInt(members), sources_.ids.options())).data_ptr();
-  const job::Gather job{
-      sources.wide ? 8 : 4, 1, 1, indices, {sources.data, layout_of(members, 1)}, {}, sorted};
-  backend.run(&job);
-  sources.data = sorted;
-  job_.sources.are_sorted = true;
-  if (!job_.weights.data && !job_.slopes.by_member.data)
-    order = {};  // Nothing else goes by member.
+void Terms::sort_lists(const Backend& backend, SegmentPlan& plan) {
+  if (!plan.gains_from_sorting(backend, sources_.ids)) return;
+  job_.sources = {hold_integers(plan.sorted(backend, sources_.ids)), /*are_sorted=*/true};
+  if (job_.slopes.by_member.data) return;
+  if (weights_.defined()) {
+    if (!plan.gains_from_sorting(backend, weights_)) return;
+    job_.weights = hold_weights(plan.sorted(backend, weights_));
+  }
+  plan.segments.order = {};  // Nothing goes by member any more.
 }
 
 void Terms::spmm(const Backend& backend, const SegmentPlan& plan, Reduction reduction,

@@ -48,9 +48,9 @@ class Terms {
   Terms(ScalarType dtype, int64_t outer, int64_t inner, const Tensor& values,
         const Edges& edges = {}, const Tensor& weights = {}, int64_t heads = 1);
 
-  // Lists the sources in the order of the plan. Where rows stream through the cache, that is faster
-  // than looking each up beside its row.
-  void sort_sources(const Backend& backend, SegmentPlan& plan);
+  // Lists the sources and the weights in the order of the plan, if that is faster than looking each
+  // up beside its row.
+  void sort_lists(const Backend& backend, SegmentPlan& plan);
 
   // In each of these, `output` is contiguous and not empty.
 
@@ -73,6 +73,7 @@ class Terms {
   int64_t inner_;  // In elements of the dtype. The job's counts real numbers.
   int64_t rows_;   // Of the values.
   Ends groups_, sources_;
+  Tensor weights_;
   c10::SmallVector<Tensor, 8> held_;
   job::Terms job_;
 };

@@ -5,6 +5,7 @@ warning for each reason.
 """
 
 import contextvars
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -110,21 +111,22 @@ def _decide(model: Any, arguments: Arguments) -> _Decision:
     )
     if batch and verified.pools_last_token(model) and arguments.get("input_ids") is not None:
         needed["input_ids"] = arguments["input_ids"]
+
+    @functools.cache
+    def obstacle_in_modules() -> str | None:
+        return as_in_first_run(model, "body", lambda: packing.obstacle_in_modules(body))
+
+    # The search of the modules takes a millisecond or two, which before the sync leave no GPU idle.
+    if batch and vars(model).get("_torchmask_packed_last"):
+        obstacle_in_modules()
     host = to_host(needed | (batch.needed_on_host() if batch else {}))
 
     plan = batch and batch.make_plan(host)
     packed = None
-    if (
-        batch
-        and plan
-        and _passes(
-            model,
-            "the blocks",
-            _reads_padding(model, arguments, host)
-            or as_in_first_run(model, "body", lambda: packing.obstacle_in_modules(body)),
-        )
-    ):
-        packed = batch.upload(plan, host)
+    if batch and plan:
+        reason = _reads_padding(model, arguments, host) or obstacle_in_modules()
+        packed = batch.upload(plan, host) if _passes(model, "the blocks", reason) else None
+    vars(model)["_torchmask_packed_last"] = packed is not None
     return _Decision(body, packed, host if skips_labels else None)
 
 

@@ -1,0 +1,90 @@
+// Writes each member's term, which is the gradient of a reduction that has no index.
+#include "sddmm_terms.h"
+#include "terms.cuh"
+
+namespace torchmask::cuda {
+namespace {
+
+using Job = job::Sddmm;
+
+constexpr int kBatch = tuning::kTermVectors;
+
+// A thread takes the same piece of kBatch members.
+template <class Type, int N, bool kSloped, class Id>
+__global__ __launch_bounds__(kThreads) void write_terms_kernel(const __grid_constant__ Job job,
+                                                               const Divider row_pieces,
+                                                               const Divider head_pieces,
+                                                               const Divider batches) {
+  using F = typename Type::F;
+  using Piece = Columns<N, 1>;
+  const job::Terms& terms = job.terms;
+  const job::Slopes& slopes = terms.slopes;
+  const auto [place, column] = row_pieces.divide(grid_thread());
+  const auto [o, batch] = batches.divide(place);
+  if (o >= terms.outer) return;
+  const int64_t head = terms.heads > 1 ? head_pieces.divide(column).quotient : 0;
+  const Piece piece(column, 0, INT64_MAX);
+
+  // Past the last member a thread repeats that one, and stores the same values again.
+  Id positions[kBatch], members[kBatch], groups[kBatch], sources[kBatch];
+  F weights[kBatch], by_member[kBatch];
+#pragma unroll
+  for (int u = 0; u < kBatch; ++u)
+    members[u] = positions[u] = lesser(batch * kBatch + u, job.members - 1);
+  look_up(job.order, members);
+  find_ends(job.groups, positions, members, groups);
+  find_ends(terms.sources, positions, members, sources);
+  read_weights(terms.weights, members, head, weights);
+  if (kSloped) read_weights(slopes.by_member, members, head, by_member);
+
+  const auto exists = [&](int u) { return groups[u] != kNoRow && sources[u] != kNoRow; };
+  typename Piece::template Elements<Type> values[kBatch], by_group[kBatch], by_source[kBatch];
+#pragma unroll
+  for (int u = 0; u < kBatch; ++u) {
+    const auto load = [&, o = o](const job::Rows& rows, Id row) {
+      return piece.template load<Type>(rows.data, rows.start(o, std::make_unsigned_t<Id>(row)),
+                                       exists(u) && rows.data);
+    };
+    values[u] = load(terms.values, sources[u]);
+    if (kSloped) by_group[u] = load(slopes.by_group, groups[u]);
+    if (kSloped) by_source[u] = load(slopes.by_source, sources[u]);
+  }
+#pragma unroll
+  for (int u = 0; u < kBatch; ++u) {
+    F results[N];
+#pragma unroll
+    for (int e = 0; e < N; ++e) {
+      results[e] = values[u][e] * (exists(u) ? weights[u] : F{0});
+      if (kSloped)
+        results[e] =
+            sloped<Type>(slopes, results[e], by_group[u][e], by_source[u][e], by_member[u]);
+    }
+    piece.store(job.output, (o * job.members + members[u]) * terms.inner,
+                Piece::template round<Type>(results));
+  }
+}
+
+template <class Type, int N, class Id>
+void launch_terms(const Job& job, const Queue& queue) {
+  const int64_t pieces = job.terms.inner / N, batches = ceil_div(job.members, kBatch);
+  launch(queue,
+         job.terms.slopes.kind ? write_terms_kernel<Type, N, true, Id>
+                               : write_terms_kernel<Type, N, false, Id>,
+         ceil_div(job.terms.outer * batches * pieces, kThreads), job, Divider(pieces),
+         Divider(pieces / job.terms.heads), Divider(batches));
+}
+
+}  // namespace
+
+void write_terms(const Job& job, const Queue& queue) {
+  with_pieces(job.terms, {}, nullptr, job.output, [&](auto type, auto n) {
+    using Type = decltype(type);
+    if constexpr (std::is_floating_point_v<typename Type::F>) {
+      job.groups.rows.wide || job.terms.sources.rows.wide
+          ? launch_terms<Type, 1, int64_t>(job, queue)
+          : launch_terms<Type, decltype(n)::value, int32_t>(job, queue);
+    }
+  });
+}
+
+}  // namespace torchmask::cuda
