@@ -16,6 +16,7 @@ from bench import (
     cases,
     cliffs,
     edges,
+    graphs,
     lora,
     measure,
     memory,
@@ -37,6 +38,7 @@ _OTHER: dict[str, Any] = {
     "models": models,
     "lora": lora,
     "tokens": tokens,
+    "graphs": graphs,
     "edges": edges,
     "programs": programs,
     "routes": routes,
@@ -49,8 +51,8 @@ _DEFAULT = ["large", "small", "memory"]
 def _runs(suite: str, options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], Row]]]:
     if suite == "cliffs":
         yield from cliffs.runs(options.device, options.seed)
-    elif suite == "tokens":
-        yield from tokens.runs(options.device, "compile" not in options.skip_peer)
+    elif suite in ("tokens", "graphs"):
+        yield from _OTHER[suite].runs(options.device, "compile" not in options.skip_peer)
     elif suite in _OTHER:
         yield from _OTHER[suite].runs(options.device)
     else:

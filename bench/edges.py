@@ -128,7 +128,10 @@ def _compare(name: str, width: int, dtype: torch.dtype, kind: str, device: str) 
 
     to, fro, inputs = draw(nodes, edges)
     ours, rows = _Ours(to, fro, nodes), torch.randn(nodes, _HEADS, width, device=device).to(dtype)
-    calls = {"pass": partial(ours.sum, rows), "ours": _step(layer, ours, inputs)}
+    calls: dict[str, measure.Call] = {
+        "pass": partial(ours.sum, rows),
+        "ours": _step(layer, ours, inputs),
+    }
     if (width, dtype, kind) == (32, torch.float32, ""):
         calls["stock"] = _step(layer, _Stock(to, fro, nodes), inputs)
     times = measure.median_times(calls, device, rounds=5)

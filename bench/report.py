@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench import chart, cliffs
+from bench import chart, cliffs, graphs
 from bench.case import Row
 
 _CHARTED = [
@@ -128,6 +128,16 @@ def _tokens(rows: list[Row]) -> str:
     )
 
 
+def _graphs(rows: list[Row]) -> str:
+    names = [
+        n for n in ("stock", "compiled", "CSR", "ours") if any(n in graphs.cells(r) for r in rows)
+    ]
+    return _table(
+        ["Net, graph", *(name[0].upper() + name[1:] for name in names)],
+        ([r["name"], *(graphs.cells(r).get(name, "") for name in names)] for r in rows),
+    )
+
+
 def _edges(rows: list[Row]) -> str:
     """Rows are named by a layer and then a variant. The first variant also times stock."""
     layers: dict[str, dict[str, Row]] = {}
@@ -195,6 +205,7 @@ _TABLES: dict[str, Callable[[list[Row]], str]] = {
     **dict.fromkeys(["models", "programs"], _models),
     "lora": _lora,
     "tokens": _tokens,
+    "graphs": _graphs,
     "edges": _edges,
     "routes": _routes,
     "cliffs": _cliffs,

@@ -28,6 +28,7 @@ _PICKLED = {
     "_LoraLinear": "peft.lora",
     "_LoraLinear4bit": "peft.bnb",
     "_LoraLinear8bit": "peft.bnb",
+    "_new_graph_layer": "geometric.layers",
     "_new_language_model": "transformers.models",
 }
 

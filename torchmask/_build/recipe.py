@@ -13,6 +13,7 @@ SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent
 
 # No fused multiply-add on either device, so that both round alike.
 CXX_FLAGS = ["-O3", "-fopenmp-simd", "-ffp-contract=off", "-fvisibility=hidden"]
+CXX_FLAGS += ["-fno-trapping-math"]  # Without it, gcc vectorises no loop that selects by a float.
 NVCC_FLAGS = ["-O3", "--fmad=false"]
 LINK_FLAGS = ["-Wl,--as-needed"]
 

@@ -12,11 +12,18 @@ from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from torchmask._integrations.dropouts import Dropouts
+from torchmask._integrations.geometric import GraphLayers
 from torchmask._integrations.peft import LoraLayers
 from torchmask._integrations.rewrite import Request, Rewrite
 from torchmask._integrations.transformers import LanguageHeads, PackedModels
 
-_REWRITES: list[Rewrite] = [LanguageHeads(), PackedModels(), LoraLayers(), Dropouts()]
+_REWRITES: list[Rewrite] = [
+    LanguageHeads(),
+    PackedModels(),
+    LoraLayers(),
+    GraphLayers(),
+    Dropouts(),
+]
 
 
 def patch(
@@ -26,7 +33,7 @@ def patch(
     skip_padding: bool = False,
     share_prefixes: bool = False,
 ) -> list[str]:
-    """Make torch's six dropout modules and peft's LoRA linear layers use torchmask, in place.
+    """Make dropout modules, peft's LoRA layers and torch-geometric's layers ours, in place.
 
     The options spare a transformers model work that it does not need. With `skip_ignored_labels`,
     a language model that is training and is given `labels` runs its output head only on the
@@ -54,8 +61,8 @@ def patch(
         found or request.options or any("_torchmask_options" in vars(m) for m in model.modules())
     ):
         _warn(
-            "patch found no dropout module and no LoRA layer to change. It will fuse adapters "
-            "that are added later; to see their names, call it after get_peft_model."
+            "patch found no dropout module and no LoRA or graph layer to change. It will fuse "
+            "adapters that are added later; to see their names, call it after get_peft_model."
         )
     _adopt_later_adapters()
     for module in model.modules():

@@ -81,8 +81,9 @@ struct Slopes {
   template <class F, class Round>
   TM_INLINE F times(F term, F of_group, F of_source, F of_member, const Round& round) const {
     if (kind == kLeakyRelu) {
-      const F sum = of_group + of_source + (by_member.data ? of_member : F{0});
-      return sum <= 0 ? term * static_cast<F>(negative_slope) : term;
+      const F slope = negative_slope,
+              sum = of_group + of_source + (by_member.data ? of_member : F{0});
+      return term * (sum <= 0 ? slope : F{1});
     }
     const F result = kind == kTiesOfGroup ? of_group : of_source;
     return attains(round((kind == kTiesOfGroup ? of_source : of_group) * of_member), result) ? term
