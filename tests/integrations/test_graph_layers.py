@@ -1,8 +1,11 @@
 """`patch` on torch-geometric's layers."""
 
 import copy
+import gc
 import inspect
 import pickle
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +21,7 @@ from torch_geometric.utils import to_torch_csr_tensor
 
 import torchmask as tm
 from bench.measure import peak_and_kept
+from torchmask._integrations.geometric import sorts
 
 pytestmark = [pytest.mark.filterwarnings("error:torchmask"), pytest.mark.usefixtures("any_size")]
 
@@ -322,14 +326,15 @@ def test_autocast_checkpoints_and_inference(device, name):
         assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-def test_the_input_may_change_before_the_backward_pass(device):
+@pytest.mark.parametrize("aggr", ["sum", "mean", "max"])
+def test_the_input_may_change_before_the_backward_pass(device, aggr):
     x, edge_index = graph(device)
 
     def residual(model):
         h = x * 1
         return h.add_(model(h, edge_index))
 
-    compare(gnn.SimpleConv("max"), x, residual)
+    compare(gnn.SimpleConv(aggr), x, residual)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -353,9 +358,27 @@ def test_an_edge_to_a_missing_node(device, end, node):
 def test_an_index_that_changes_in_secret(device):
     model, stock = with_and_without(layer_named("SAGEConv"), device)
     x, edge_index = graph(device)
-    model(x, edge_index)
+    earlier = model(x, edge_index)  # Its graph keeps the sorts alive.
     edge_index.data[1] = edge_index.data[1] // 2
     assert_close(model(x, edge_index), stock(x, edge_index))
+    assert not torch.allclose(earlier, stock(x, edge_index))
+
+
+def test_layers_share_their_sorts_for_as_long_as_the_graph_lives(device):
+    model, _ = with_and_without(gnn.GAT(WIDTH, WIDTH, 3, heads=2), device)
+    made = []
+
+    def sort(*args, **options):
+        groups = tm.Groups(*args, **options)
+        made.append(weakref.ref(groups._sort))
+        return groups
+
+    with mock.patch.object(sorts, "Groups", mock.Mock(wraps=tm.Groups, side_effect=sort)):
+        result = model(*graph(device))
+    assert [each() is not None for each in made] == [True, True]
+    del result
+    gc.collect()
+    assert [each() for each in made] == [None, None]
 
 
 def test_other_adjacencies_batches_hooks_and_transforms_run_as_stock(device):

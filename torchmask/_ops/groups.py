@@ -29,11 +29,13 @@ class Groups:
 
     @classmethod
     def _from_offsets(cls, function: str, offsets: Tensor, length: int, check: bool) -> "Groups":
+        parts = call_for_pair("from_offsets", offsets, length, is_exporting(), check, function)
+        return cls._of_parts(*parts, is_in_order=True)
+
+    @classmethod
+    def _of_parts(cls, ids: Tensor, sort: Tensor, is_in_order: bool) -> "Groups":
         groups = cls.__new__(cls)
-        groups._ids, groups._sort = call_for_pair(
-            "from_offsets", offsets, length, is_exporting(), check, function
-        )
-        groups._is_in_order = True
+        groups._ids, groups._sort, groups._is_in_order = ids, sort, is_in_order
         return groups
 
     @property
@@ -55,10 +57,7 @@ class Groups:
         return self._with(Tensor.pin_memory)
 
     def _with(self, move: Callable[[Tensor], Tensor]) -> "Groups":
-        moved = Groups.__new__(Groups)
-        moved._ids, moved._sort = move(self._ids), move(self._sort)
-        moved._is_in_order = self._is_in_order
-        return moved
+        return self._of_parts(move(self._ids), move(self._sort), self._is_in_order)
 
     @property
     def ids(self) -> Tensor:

@@ -3,6 +3,7 @@
 layers.py       the class of a patched layer, and which of its calls are fused
 deferred.py     the tensor that stands for `x_j` until something needs its values
 expressions.py  what such a tensor may stand for, and the kernel that consumes each kind
+sorts.py        the sorts of an edge_index, which layers share
 """
 
 import sys

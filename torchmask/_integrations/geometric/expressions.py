@@ -34,11 +34,14 @@ class Expression:
     shape: tuple[int, ...]
     dtype: torch.dtype
     slope: float = 0.0
+    borrows: bool = False  # Then its rows are no copy, and autograd must not save them.
 
     @staticmethod
-    def gather(nodes: Tensor, end: Groups) -> "Expression":
-        copy = nodes.clone(memory_format=torch.contiguous_format)
-        return Expression("rows", (copy,), (end,), (len(end._ids), *nodes.shape[1:]), nodes.dtype)
+    def gather(nodes: Tensor, end: Groups, may_borrow: bool) -> "Expression":
+        """Only code that is known not to write to the nodes may let it borrow them."""
+        shape = (len(end._ids), *nodes.shape[1:])
+        expression = Expression("rows", (nodes,), (end,), shape, nodes.dtype, borrows=True)
+        return expression if may_borrow else expression._owning()
 
     def evaluate(self, *operands: Tensor) -> Tensor:
         """As stock would, with these in place of its own operands."""
@@ -56,7 +59,7 @@ class Expression:
         if not (is_pair and other._has_own_shape() and self.shape == other.shape):
             return None
         dtype = torch.promote_types(self.dtype, other.dtype)
-        operands, ends = self.operands + other.operands, self.ends + other.ends
+        operands, ends = self._owning().operands + other._owning().operands, self.ends + other.ends
         return Expression(kind, operands, ends, self.shape, dtype)
 
     def times(self, factor: Tensor) -> "Expression | None":
@@ -75,9 +78,9 @@ class Expression:
             kind = "scaled"
         else:
             return None
-        operands = (*self.operands, factor.clone().view(sizes))
+        operands = (*self._owning().operands, factor.clone().view(sizes))
         dtype = torch.promote_types(self.dtype, factor.dtype)
-        return dataclasses.replace(self, kind=kind, operands=operands, dtype=dtype)
+        return dataclasses.replace(self, kind=kind, operands=operands, dtype=dtype, borrows=False)
 
     def leaky_relu(self, slope: float) -> "Expression | None":
         is_sum = self.kind == "sum"
@@ -97,12 +100,18 @@ class Expression:
     def aggregate(self, groups: Groups, reduce: Reduce) -> Tensor | None:
         if self.kind not in ("rows", "weighted"):
             return None
-        nodes, weights = (*self.operands, None)[:2]
-        assert nodes is not None
+        nodes, *factors = (self if reduce in ("sum", "mean") else self._owning()).operands
+        weights = factors[0] if factors else None
         result = aggregate(
             nodes.to(self.dtype), groups, reduce, index=self.ends[0], weights=weights
         )
         return result if self._has_own_shape() else result.view(groups.size, *self.shape[1:])
+
+    def _owning(self) -> "Expression":
+        if not self.borrows:
+            return self
+        copy = self.operands[0].clone(memory_format=torch.contiguous_format)
+        return dataclasses.replace(self, operands=(copy,), borrows=False)
 
     def _has_own_shape(self) -> bool:
         return self.shape[1:] == self.operands[0].shape[1:]

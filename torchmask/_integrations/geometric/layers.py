@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch_geometric import utils
 from torch_geometric.nn import MessagePassing, aggr
@@ -22,11 +23,11 @@ from torchmask._integrations.checkpoints import as_in_first_run
 from torchmask._integrations.classes import change_class, global_hooks, is_watched, own_class
 from torchmask._integrations.geometric import deferred
 from torchmask._integrations.geometric.expressions import Expression
+from torchmask._integrations.geometric.sorts import groups_of
 from torchmask._ops.aggregate import Reduce, aggregate
 from torchmask._ops.edges import segment_softmax
-from torchmask._ops.groups import Groups
 from torchmask._ops.take import take
-from torchmask._runtime.loading import find_operator
+from torchmask._runtime.dispatch import bare_operator
 
 _REDUCTIONS: dict[type, Reduce] = {
     aggr.SumAggregation: "sum",
@@ -35,40 +36,19 @@ _REDUCTIONS: dict[type, Reduce] = {
     aggr.MinAggregation: "amin",
 }
 # A call with fewer edges times features than this is bound by the host, and stays with stock.
-_LEAST_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 25}
+_LEAST_ON_CPU, _LEAST_ON_GPU = 1 << 19, 1 << 25
+# Rows count as at least this wide, since even a call on scores alone gains if it has many edges.
+_LEAST_WIDTH = 128
 # Rows this short are scores, and not features. They are gathered at once.
 _SHORT_ROW = 8
 
 
-class _Call:
-    """One call of `propagate` or `edge_updater`. No sort outlives it, since an index can change
-    without its version changing."""
-
-    def __init__(self, layer: Any) -> None:
-        self.layer = layer
-        self._sorts: dict[tuple[Any, ...], tuple[Tensor, Groups]] = {}
-
-    def groups(self, index: Tensor, size: int) -> Groups:
-        version = 0 if index.is_inference() else index._version
-        key = (index.data_ptr(), index.shape, index.stride(), index.dtype, version, size)
-        if key not in self._sorts:
-            for node in torch.stack(index.aminmax()).tolist() if len(index) else ():
-                if not 0 <= node < size:
-                    raise IndexError(
-                        f"{type(self.layer).__name__}: 'edge_index' names node {node}, but valid "
-                        f"indices lie in the interval [0, {size})"
-                    )
-            # Holding the index keeps another from taking its address.
-            self._sorts[key] = index, Groups(index, size, check=False)
-        return self._sorts[key][1]
+# The layer whose `propagate` or `edge_updater` is running fused.
+_fusing: contextvars.ContextVar[Any] = contextvars.ContextVar("torchmask", default=None)
 
 
-_call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("torchmask", default=None)
-
-
-def _call_of(layer: Any) -> _Call | None:
-    call = None if torch.compiler.is_compiling() else _call.get()
-    return call if call is not None and call.layer is layer else None
+def _is_fusing(layer: Any) -> bool:
+    return not is_dynamo_compiling() and _fusing.get() is layer
 
 
 class Fused:
@@ -99,30 +79,30 @@ class Fused:
 def _run(layer: Any, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     edge_index = args[0] if args else kwargs.get("edge_index")
     if (
-        torch.compiler.is_compiling()
+        is_dynamo_compiling()
         or not _pays(edge_index, kwargs)
         or not as_in_first_run(layer, "unobserved", lambda: _is_unobserved(layer))
     ):
         return method(layer, *args, **kwargs)
-    outer = _call.set(_Call(layer))
+    outer = _fusing.set(layer)
     try:
         return deferred.resolve(method(layer, *args, **kwargs))
     finally:
-        _call.reset(outer)
+        _fusing.reset(outer)
 
 
 def _pays(edge_index: Any, kwargs: dict[str, Any]) -> bool:
+    """Small batches are bound by the host, so this does as little as it can."""
     if not (deferred.is_plain(edge_index) and edge_index.dim() == 2):
         return False
-    widest = _SHORT_ROW * 16  # Even a call on scores alone gains, if it has very many edges.
-    for value in kwargs.values():
-        for tensor in value if type(value) is tuple else (value,):
-            if type(tensor) is Tensor and not tensor.is_nested:
-                widest = max(widest, math.prod(tensor.shape[1:]))
-    least = _LEAST_ELEMENTS.get(edge_index.device.type)
-    return least is not None and (
-        edge_index.shape[1] * widest >= least or bool(find_operator("_ignores_thresholds")())
-    )
+    x = kwargs.get("x")
+    x = x[0] if type(x) is tuple else x
+    width = x.numel() // (x.shape[0] or 1) if deferred.is_plain(x) and x.dim() else 0
+    elements = edge_index.shape[-1] * max(width, _LEAST_WIDTH)
+    if type(elements) is not int or not (edge_index.is_cuda or edge_index.is_cpu):
+        return False
+    least = _LEAST_ON_GPU if edge_index.is_cuda else _LEAST_ON_CPU
+    return elements >= least or bool(bare_operator("_ignores_thresholds")())
 
 
 def _is_unobserved(layer: Any) -> bool:
@@ -161,28 +141,26 @@ def _has_rows_for(rows: Any, index: Any, dim: int) -> bool:
 
 
 def _index_select(layer: Any, src: Tensor, index: Tensor) -> Any:
-    call = _call_of(layer)
-    if call is None or not _has_rows_for(src, index, layer.node_dim):
+    if not (_is_fusing(layer) and _has_rows_for(src, index, layer.node_dim)):
         return MessagePassing._index_select(layer, src, index)
     src = deferred.resolve(src)
-    end = call.groups(index, len(src))
+    end = groups_of(index, len(src))
     # An expression copies the nodes, so it saves nothing if they outnumber the edges.
     if math.prod(src.shape[1:]) <= _SHORT_ROW or len(src) > len(index):
         return take(src, end, 0)
     is_stock = _is_torch_geometrics(layer.message) and _is_torch_geometrics(layer.edge_update)
-    return deferred.defer(Expression.gather(src, end), allows_views=is_stock)
+    return deferred.defer(Expression.gather(src, end, may_borrow=is_stock), allows_views=is_stock)
 
 
 def _aggregate(
     layer: Any, inputs: Tensor, index: Tensor, ptr: Any = None, dim_size: int | None = None
 ) -> Any:
-    call, module = _call_of(layer), layer._modules.get("aggr_module")
+    module = layer._modules.get("aggr_module")
     reduce = _REDUCTIONS.get(type(module))
     # Stock's 16-bit count stops at 256 or 2048, so such a mean is ours at any size.
-    if call is None and reduce == "mean" and getattr(inputs, "itemsize", 0) == 2 and _is_eager():
-        call = _Call(layer)
+    is_inexact = reduce == "mean" and getattr(inputs, "dtype", None) in (torch.half, torch.bfloat16)
     if not (
-        call
+        (_is_fusing(layer) or (is_inexact and _is_eager()))
         and reduce
         and dim_size is not None
         and ptr is None
@@ -191,7 +169,7 @@ def _aggregate(
         and not (is_watched(module) or global_hooks())
     ):
         return MessagePassing.aggregate(layer, inputs, index, ptr, dim_size)
-    groups = call.groups(index, dim_size)
+    groups = groups_of(index, dim_size)
     if isinstance(inputs, deferred.Deferred):
         expression = inputs.pending()
         if expression and (result := expression.aggregate(groups, reduce)) is not None:
@@ -203,10 +181,10 @@ def _aggregate(
 def _softmax(
     src: Tensor, index: Any = None, ptr: Any = None, num_nodes: int | None = None, dim: int = 0
 ) -> Any:
-    call, src = _call.get(), deferred.resolve(src)
-    if not (call and num_nodes and ptr is None and _has_rows_for(src, index, dim)):
+    src = deferred.resolve(src)
+    if not (num_nodes and ptr is None and _has_rows_for(src, index, dim)):
         return utils.softmax(src, index, ptr, num_nodes, dim)
-    return segment_softmax(deferred.widened_by_autocast(src), call.groups(index, num_nodes))
+    return segment_softmax(deferred.widened_by_autocast(src), groups_of(index, num_nodes))
 
 
 def _is_torch_geometrics(method: Any) -> bool:
@@ -221,7 +199,9 @@ def _with_our_softmax(method: Any) -> Callable[..., Any]:
     @functools.wraps(method)
     def either(layer: Any, *args: Any, **kwargs: Any) -> Any:
         current = getattr(layer._torchmask_stock, method.__name__)
-        return (ours if _call_of(layer) and current is method else current)(layer, *args, **kwargs)
+        return (ours if _is_fusing(layer) and current is method else current)(
+            layer, *args, **kwargs
+        )
 
     return either
 
