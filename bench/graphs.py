@@ -17,7 +17,7 @@ from bench.case import Row
 _NETS = {"GraphSAGE": 0.65, "GCN": 0.6, "GIN": 0.68, "GAT": 0.7, "GATv2": 0.18, "Transformer": 0.4}
 _MOST_GIB = {"GAT": 5.3, "GATv2": 6, "Transformer": 8}
 # Nodes, edges, and the most time over stock's.
-_GRAPHS = {
+_GRAPHS: dict[str, dict[str, tuple[int, int, float | None]]] = {
     "cuda": {
         "large": (500_000, 8_000_000, None),
         "sampled": (200_000, 400_000, 0.85),
@@ -34,7 +34,7 @@ def _net(name: str, device: str) -> Any:
         def init_conv(self, inputs: int, outputs: int) -> Any:
             return nn.TransformerConv(inputs, outputs // 4, heads=4)
 
-    kinds = {
+    kinds: dict[str, Any] = {
         "GAT": partial(nn.GAT, heads=4),
         "GATv2": partial(nn.GAT, heads=4, v2=True),
         "Transformer": Transformer,

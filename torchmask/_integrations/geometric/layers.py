@@ -95,7 +95,7 @@ def _pays(edge_index: Any, kwargs: dict[str, Any]) -> bool:
     """Small batches are bound by the host, so this does as little as it can."""
     if not (deferred.is_plain(edge_index) and edge_index.dim() == 2):
         return False
-    x = kwargs.get("x")
+    x: Any = kwargs.get("x")
     x = x[0] if type(x) is tuple else x
     width = x.numel() // (x.shape[0] or 1) if deferred.is_plain(x) and x.dim() else 0
     elements = edge_index.shape[-1] * max(width, _LEAST_WIDTH)
