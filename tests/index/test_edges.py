@@ -147,6 +147,13 @@ def test_scores_that_are_not_finite_stay_in_their_group(device):
     )
 
 
+@pytest.mark.parametrize("shape", [(300,), (300, 2)])
+def test_a_write_to_a_saved_softmax_is_noticed(device, shape):
+    result = tm.segment_softmax(reals(shape, device), tm.Groups(graph(device)[0], NODES))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.mul_(2).sum().backward()
+
+
 def test_more_half_scores_in_a_group_than_half_can_count(device):
     scores = torch.zeros(70_000, dtype=torch.float16, device=device)
     result = tm.segment_softmax(scores, tm.Groups(scores.long(), 1))
@@ -261,12 +268,13 @@ def test_a_data_loader_pins_groups_and_masks():
 @pytest.mark.parametrize("heads", [1, 4])
 def test_so_many_edges_that_their_lists_are_sorted_first(heads):
     to, fro = torch.randint(-1, 50_000, (2, 5_000_000))
-    x = torch.randn(50_000, heads, 4)
+    x, weights = torch.randn(50_000, heads, 4), torch.randn(len(to), 2)
 
     def results(device):
         ends = [tm.Groups(ids.to(device), len(x)) for ids in (to, fro)]
         y = x.to(device).requires_grad_()
         result = attention(y, y, y, *ends)
-        return [result.cpu(), torch.autograd.grad(result, y, y)[0].cpu()]
+        strided = tm.aggregate(y, ends[0], index=ends[1], weights=weights.to(device)[:, 0])
+        return [result.cpu(), strided.cpu(), torch.autograd.grad(result, y, y)[0].cpu()]
 
     assert_close(results("cuda"), results("cpu"), rtol=1e-3, atol=1e-3)

@@ -153,7 +153,8 @@ def test_degenerate_shapes_are_torchs(device):
     for args in [(scalar, zero), (scalar, zero.expand(2, 2)), (x, zero), (x[:0], zero.expand(0))]:
         assert_same(tm.take(*args), torch.take(*args))
     for args in [(scalar, 0, zero), (scalar, -1, zero[None]), (x, 1, zero), (x[:0], 1, zero[None])]:
-        assert_same(tm.index_select(*args), torch.index_select(*args))
+        # Importing torch-geometric replaces the function with one that refuses a scalar.
+        assert_same(tm.index_select(*args), torch.Tensor.index_select(*args))
     assert_same(tm.take(x, zero, 1), torch.from_numpy(np.take(x.cpu().numpy(), 0, 1)))
 
 

@@ -266,6 +266,13 @@ MESSAGES = {
     "TorchScript that writes": lambda x_j, **_: scripted("x.mul_(2)")(x_j) + x_j,
     "torchmask's own op": lambda x_j, **_: tm.dropout(x_j, seed=1),
     "a checkpoint": lambda x_j, **_: checkpoint(torch.sin, x_j, use_reentrant=False),
+    "a checkpoint of a sum": lambda x_i, x_j, **_: checkpoint(
+        lambda a, b: (a + b).tanh() * b, x_i, x_j, use_reentrant=False
+    ),
+    "compiled code": lambda x_j, **_: torch.compile(lambda x: x.sin() * x, backend="eager")(x_j),
+    "a look in inference mode": lambda x_j, **_: (
+        x_j * torch.inference_mode()(lambda: float(x_j.max()))()
+    ),
     "a list": lambda x_j, **_: x_j * x_j.tolist()[0][0],
     "a concatenation": lambda x_i, x_j, **_: torch.cat([x_i, x_j - x_i], -1),
 }
@@ -278,6 +285,48 @@ def test_a_users_own_message(device, message, aggr):
     compare(Own(MESSAGES[message], aggr), x, lambda model: model(x, edge_index))
 
 
+class WritesToItsWeights(gnn.GATConv):
+    def message(self, x_j, alpha):
+        alpha *= torch.linspace(0, 2, len(alpha)).to(alpha)[:, None]
+        return x_j * alpha.unsqueeze(-1)
+
+
+class WritesThroughAView(gnn.aggr.SumAggregation):
+    def forward(self, x, *args, **options):
+        x.view(-1, 2, WIDTH // 2)[:, 0] *= 2
+        return super().forward(x, *args, **options)
+
+
+def test_a_users_part_of_a_stock_layer_may_write(device):
+    x, edge_index = graph(device)
+    for layer in (
+        WritesToItsWeights(WIDTH, 9, 2),
+        layer_named("SAGEConv", aggr=WritesThroughAView()),
+    ):
+        compare(layer, x, lambda model: model(x, edge_index))
+
+
+def test_a_patched_class_makes_layers_and_joins_no_registry():
+    names = []
+
+    class Registered(gnn.SimpleConv):
+        def __init_subclass__(cls):
+            names.append(cls.__name__)
+
+    (model, stock), inputs = with_and_without(Registered()), graph("cpu")
+    assert_close(type(model)()(*inputs), stock(*inputs))
+    assert names == []
+
+
+def test_a_layer_that_was_explained_and_pickled_unpatches():
+    (model, stock), inputs = with_and_without(layer_named("SAGEConv")), graph("cpu")
+    model.explain = True
+    model.explain = False
+    model = pickle.loads(pickle.dumps(model))
+    tm.unpatch(model)
+    assert_close(model(*inputs), stock(*inputs))
+
+
 def test_a_gathered_tensor_that_outlives_the_call(device):
     kept, (x, edge_index) = [], graph(device)
     model, _ = with_and_without(
@@ -288,6 +337,8 @@ def test_a_gathered_tensor_that_outlives_the_call(device):
     nodes.zero_()
     with pytest.raises(RuntimeError, match="its own gradient is incomplete"):
         x_j.retain_grad()
+    with pytest.raises(RuntimeError, match="its own gradient is incomplete"):
+        _ = x_j.grad
     assert_close([x_j, pickle.loads(pickle.dumps(x_j))], [x[edge_index[0]]] * 2)
 
 

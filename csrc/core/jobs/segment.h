@@ -94,7 +94,9 @@ struct Slopes {
 // One end of each edge: a row, or kNoRow. A null list gives member j row j.
 struct Ends {
   Integers rows;
-  bool are_sorted = false;  // Then they are listed in the job's order, and not by member.
+  // Then they are listed in the job's order, and not by member. An SpMM with one head and no slopes
+  // then has no order: its weights are listed so too.
+  bool are_sorted = false;
 };
 
 // Member j's term is weights[j, head] * values[o, sources[j], head, :], times its slopes. It is

@@ -11,7 +11,8 @@ namespace {
 using Job = job::Spmm;
 
 // One thread's columns of one group after another. Id is the type of the job's lists.
-template <class Type, int N, Kind kKind, class Id>
+// Without kHasHeads the job must have one head and no slopes, which spares registers.
+template <class Type, int N, Kind kKind, class Id, bool kHasHeads>
 class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> {
   using Own = Columns<N, kPieces<Type, N>>;
   using Base = PartialResult<Type, Own, kKind>;
@@ -41,8 +42,9 @@ class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> 
         groups[u] = entry(job_.segments.keys, positions[u]);
       }
       look_up(job_.segments.order, members);
-      find_ends(terms.sources, positions, members, sources);
-      read_weights(terms.weights, members, head_, weights);
+      read_weights(terms.weights, members, kHasHeads ? head_ : 0, weights);
+      find_ends({terms.sources.rows, kHasHeads && terms.sources.are_sorted}, positions, members,
+                sources);
       if (kSloped) read_weights(slopes.by_member, members, head_, by_member);
 
       Elements values[kBatch], by_group[kBatch], by_source[kBatch];
@@ -103,13 +105,13 @@ constexpr int resident_blocks(int n, Kind kind) {
          kThreads;
 }
 
-template <class Type, int N, Kind kKind, class Id>
+template <class Type, int N, Kind kKind, class Id, bool kHasHeads>
 __global__ __launch_bounds__(kThreads, resident_blocks(N, kKind)) void spmm_kernel(
     const __grid_constant__ Job job, const Divider threads, const Divider heads,
     const Divider teams, int64_t pieces) {
   // A thread keeps to one head, of this many pieces, and so needs one weight a member.
   const auto [rest, thread] = threads.divide(grid_thread());
-  const auto [team, head] = heads.divide(rest);
+  const auto [team, head] = kHasHeads ? heads.divide(rest) : Divider::Result<int64_t>{rest, 0};
   const auto [o, block] = teams.divide(team);
   if (o >= job.terms.outer) return;
   Segments segments = job.segments;
@@ -121,19 +123,27 @@ __global__ __launch_bounds__(kThreads, resident_blocks(N, kKind)) void spmm_kern
   if (segment.row == kNoRow) return;
 
   const int64_t length = segment.length();
-  Reducer<Type, N, kKind, Id> reducer(
+  Reducer<Type, N, kKind, Id, kHasHeads> reducer(
       job, o, head, {head * pieces + thread, threads.value(), (head + 1) * pieces}, segment.begin);
   reducer.take_members(segment.climb(job.levels > 0, is_block));
   reducer.take_partials(segment, kFanOutBits);
   reducer.finish(block, length);
 }
 
+template <class Type, int N, class Id, bool kHasHeads>
+auto plain_kernel(Reduction reduction) {
+  return is_sum(reduction) ? spmm_kernel<Type, N, Kind::kSum, Id, kHasHeads>
+                           : spmm_kernel<Type, N, Kind::kExtreme, Id, kHasHeads>;
+}
+
 template <class Type, int N, class Id>
 void launch_spmm(const Job& job, const Queue& queue) {
-  auto kernel = is_sum(job.reduction) ? spmm_kernel<Type, N, Kind::kSum, Id>
-                                      : spmm_kernel<Type, N, Kind::kExtreme, Id>;
+  auto kernel = plain_kernel<Type, N, Id, true>(job.reduction);
+  if constexpr (N == kPerVector<BitsOf<Type>>) {
+    if (job.terms.heads == 1) kernel = plain_kernel<Type, N, Id, false>(job.reduction);
+  }
   if constexpr (std::is_floating_point_v<typename Type::F>) {
-    if (job.terms.slopes.kind) kernel = spmm_kernel<Type, N, Kind::kSloped, Id>;
+    if (job.terms.slopes.kind) kernel = spmm_kernel<Type, N, Kind::kSloped, Id, true>;
   }
   const Segments& segments = job.segments;
   const int64_t pieces = job.terms.head_width() / N, threads = ceil_div(pieces, kPieces<Type, N>);

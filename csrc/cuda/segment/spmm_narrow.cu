@@ -74,14 +74,14 @@ class NarrowReducer : PartialResult<Type, Own, kKind> {
     const job::Terms& terms = job_.terms;
 #pragma unroll 1
     for (; first < ends.count; first += kBatch * step) {
-      int positions[kBatch], members[kBatch], sources[kBatch];
+      int sources[kBatch];
       float weights[kBatch];
 #pragma unroll
       for (int u = 0; u < kBatch; ++u)
-        members[u] = positions[u] = ends.at<int>(lesser(first + u * step, ends.count - 1));
-      look_up(job_.segments.order, members);
-      find_ends(terms.sources, positions, members, sources);
-      read_weights(terms.weights, members, 0, weights);
+        sources[u] = ends.at<int>(lesser(first + u * step, ends.count - 1));
+      look_up(job_.segments.order, sources);
+      read_weights(terms.weights, sources, 0, weights);
+      look_up(terms.sources.rows, sources);
 
       Elements values[kBatch];
 #pragma unroll

@@ -183,7 +183,8 @@ Tensor softmax(const Tensor& scores, const Tensor& ids, const Tensor& sort, SymI
   check_has_rows(op, "scores", scores, ids.sym_numel());
   const Tensor wide = as_rows(scores.to(accumulator_of(scores.scalar_type()))).squeeze(0);
   const Tensor result = segment_softmax(wide, on_device_of(op, "groups", ids, sort, scores), size);
-  return at::_unsafe_view_symint(result.to(scores.scalar_type()), scores.sym_sizes());
+  // Autograd has saved the result, and only a true view lets it notice a write.
+  return result.to(scores.scalar_type()).view_symint(scores.sym_sizes());
 }
 
 }  // namespace

@@ -157,8 +157,8 @@ void Terms::sort_lists(const Backend& backend, SegmentPlan& plan) {
   job_.sources = {hold_integers(plan.sorted(backend, sources_.ids)), /*are_sorted=*/true};
   if (job_.slopes.by_member.data) return;
   if (weights_.defined()) {
-    if (!plan.gains_from_sorting(backend, weights_)) return;
-    job_.weights = hold_weights(plan.sorted(backend, weights_));
+    if (weights_.size(1) > 1) return;
+    job_.weights = hold_weights(plan.sorted(backend, weights_.contiguous()));
   }
   plan.segments.order = {};  // Nothing goes by member any more.
 }

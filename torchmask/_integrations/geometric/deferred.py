@@ -6,7 +6,7 @@ writes, views, TorchScript and an `autograd.Function` all see one tensor and its
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ _QUERIES |= {getattr(Tensor, name).__get__ for name in _PROPERTIES}
 _PRODUCTS = {Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul}
 _SUMS = {Tensor.add, Tensor.__add__, Tensor.__radd__, torch.add}
 _NEED_ITS_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad}
+_NEED_ITS_GRADIENT |= {vars(torch._C.TensorBase)["grad"].__get__}
 
 
 def is_plain(tensor: Any) -> bool:
@@ -34,8 +35,19 @@ def is_plain(tensor: Any) -> bool:
 def defer(expression: Expression, allows_views: bool) -> Tensor:
     """A deferred view is no alias of its base, so only code that writes to neither may have one."""
     tensor = _Node.apply(expression, *expression.operands)
-    tensor._allows_views, tensor._in_grad_mode = allows_views, torch.is_grad_enabled()
+    tensor._allows_views, tensor._mode = allows_views, _autograd_mode()
     return cast(Tensor, tensor)
+
+
+class _Mode(NamedTuple):
+    has_gradients: bool
+    is_inference: bool
+    saving_hooks: Any  # A checkpoint's, whose second run could not fuse as its first did.
+
+
+def _autograd_mode() -> _Mode:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return _Mode(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), hooks)
 
 
 def resolve(tree: Any) -> Any:
@@ -46,33 +58,33 @@ def resolve(tree: Any) -> Any:
 class Deferred(Tensor):
     _expression: Expression
     _allows_views: bool
-    _in_grad_mode: bool
+    _mode: _Mode  # That in which it was made.
     _dense: Tensor | None = None
     _plain: Tensor | None = None
     _was_fused = False
 
     def pending(self) -> Expression | None:
         """None once it has values, since they may have been written to."""
-        is_pending = self._dense is None and torch.is_grad_enabled() == self._in_grad_mode
+        is_pending = self._dense is None and _autograd_mode() == self._mode
         return self._expression if is_pending else None
 
     def _evaluated(self) -> Tensor:
         if self._dense is None:
-            with torch.no_grad():
+            with torch.inference_mode(self._mode.is_inference), torch.no_grad():
                 self._dense = self._expression.evaluate(*self._expression.operands).detach()
         return self._dense
 
     def plain(self) -> Tensor:
         """An ordinary tensor, which autograd knows as a view of this one."""
+        if not self._mode.has_gradients:
+            return self._evaluated()
         if self._plain is None:
-            with (
-                torch._C.DisableTorchFunctionSubclass(),
-                torch.set_grad_enabled(self._in_grad_mode),
-            ):
+            with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
                 self._plain = torch.ops.aten.alias(self)
         return self._plain
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         deferred = [arg for arg in args if isinstance(arg, Deferred)]
@@ -94,6 +106,7 @@ class Deferred(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(Deferred, Deferred._evaluated, (args, kwargs or {}))
         return func(*args, **kwargs)

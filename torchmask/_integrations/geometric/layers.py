@@ -56,6 +56,9 @@ class Fused:
 
     _torchmask_stock: Any
 
+    def __init_subclass__(cls) -> None:
+        """A user's registry of layers must not hear of the patched class."""
+
     def propagate(self, *args: Any, **kwargs: Any) -> Any:
         return _run(self, self._torchmask_stock.propagate, args, kwargs)
 
@@ -148,12 +151,12 @@ def _index_select(layer: Any, src: Tensor, index: Tensor) -> Any:
     # An expression copies the nodes, so it saves nothing if they outnumber the edges.
     if math.prod(src.shape[1:]) <= _SHORT_ROW or len(src) > len(index):
         return take(src, end, 0)
-    is_stock = _is_torch_geometrics(layer.message) and _is_torch_geometrics(layer.edge_update)
+    is_stock = _is_stock(layer)
     return deferred.defer(Expression.gather(src, end, may_borrow=is_stock), allows_views=is_stock)
 
 
 def _aggregate(
-    layer: Any, inputs: Tensor, index: Tensor, ptr: Any = None, dim_size: int | None = None
+    layer: Any, inputs: Tensor, index: Tensor, ptr: Any = None, dim_size: Any = None
 ) -> Any:
     module = layer._modules.get("aggr_module")
     reduce = _REDUCTIONS.get(type(module))
@@ -184,7 +187,19 @@ def _softmax(
     src = deferred.resolve(src)
     if not (num_nodes and ptr is None and _has_rows_for(src, index, dim)):
         return utils.softmax(src, index, ptr, num_nodes, dim)
-    return segment_softmax(deferred.widened_by_autocast(src), groups_of(index, num_nodes))
+    result = segment_softmax(deferred.widened_by_autocast(src), groups_of(index, num_nodes))
+    # Stock's result may be written to. Ours is saved for the backward pass.
+    return result if _is_stock(_fusing.get()) else result.clone()
+
+
+def _is_stock(layer: Any) -> bool:
+    """Whether all code that gets a call's tensors is torch-geometric's, which writes to none."""
+    parts = (type(layer), layer.message, layer.edge_update, layer.update)
+    return (
+        all(map(_is_torch_geometrics, parts))
+        and type(layer._modules.get("aggr_module")) in _REDUCTIONS
+        and not ("aggregate" in vars(layer) or layer._propagate_forward_pre_hooks)
+    )
 
 
 def _is_torch_geometrics(method: Any) -> bool:
@@ -239,4 +254,7 @@ def restore(layer: Module) -> bool:
     if not isinstance(layer, Fused):
         return False
     change_class(layer, layer._torchmask_stock)
+    # An explainer leaves a bound `propagate` on the layer, which a pickle makes ours.
+    if getattr(vars(layer).get("propagate"), "__func__", None) is Fused.propagate:
+        del vars(layer)["propagate"]
     return True
