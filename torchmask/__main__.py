@@ -77,7 +77,7 @@ def _main() -> None:
         return launcher.run(sys.argv[2:])
     parser = argparse.ArgumentParser(prog="python -m torchmask", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    commands.add_parser("run", help="run a script, or -m a module, under torchmask.enable()")
+    commands.add_parser("run", help="run a script, or -m a module, with no edit to it")
     commands.add_parser("info", help="show the toolchain and the cache").set_defaults(run=_info)
     build = commands.add_parser(
         "build",

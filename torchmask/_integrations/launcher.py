@@ -1,4 +1,4 @@
-"""`python -m torchmask run`: a program, as Python would run it, under `enable()`."""
+"""`python -m torchmask run`: a program, as Python would run it, under `enable()` and `patch`."""
 
 import argparse
 import atexit
@@ -15,17 +15,29 @@ from pathlib import Path
 from typing import Any
 
 from torchmask._build.toolchain import BuildError
+from torchmask._integrations import as_built, tally
 from torchmask._integrations.routes import enable, route_counts
+
+_FUSED = ("LoRA layers", "graph layers")
+_OPTIONS_OF_PATCH = {
+    "skip_padding": "transformers models run no padding",
+    "share_prefixes": "nor the same prefix twice",
+    "skip_ignored_labels": "language models compute logits only where there are labels",
+}
 
 
 def run(words: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m torchmask run",
-        usage="%(prog)s [--dropout] [-m] program [its arguments]",
+        usage="%(prog)s [options] [-m] program [its arguments]",
         description="Runs a program under torchmask.enable(), then prints what was routed.",
         allow_abbrev=False,
     )
     parser.add_argument("--dropout", action="store_true", help="route dropout too")
+    parser.add_argument("--patch", action="store_true", help="patch each model as it is built")
+    for name, effect in _OPTIONS_OF_PATCH.items():
+        flag = "--" + name.replace("_", "-")
+        parser.add_argument(flag, action="store_true", help=f"{effect}; implies --patch")
     parser.add_argument("-m", action="store_true", help="the program is a module")
     parser.add_argument("program", help="a script, or with -m a module")
     # No option takes a value, so the first other word is the program, and the rest are its own.
@@ -33,12 +45,16 @@ def run(words: list[str]) -> None:
     options = parser.parse_args(words[:own])
     if not options.m and not os.path.exists(options.program):
         parser.error(f"cannot open {options.program!r}: no such file")
+    options.skip_padding |= options.share_prefixes
+    chosen = frozenset(name for name in _OPTIONS_OF_PATCH if getattr(options, name))
     try:
-        switch = _Switch(options.dropout)
+        switch = _Switch(options.dropout, chosen if options.patch or chosen else None)
     except BuildError as error:
         sys.exit(str(error))
 
-    atexit.register(_report, os.getpid())  # That is after the program's threads have ended.
+    atexit.register(
+        _report, os.getpid(), switch.advice
+    )  # That is after the program's threads have ended.
     # A Process carries this dict to its child, however that is started.
     multiprocessing.current_process()._config["torchmask"] = switch  # type: ignore[attr-defined]
     sys.argv = [options.program, *words[own:]]
@@ -46,14 +62,17 @@ def run(words: list[str]) -> None:
 
 
 class _Switch:
-    """Enables the routes in the process that makes it, and in each that unpickles it."""
+    """It takes effect in the process that makes it, and in each that unpickles it."""
 
-    def __init__(self, dropout: bool) -> None:
-        self._dropout = dropout
+    def __init__(self, dropout: bool, options_of_patch: frozenset[str] | None) -> None:
+        self._arguments = dropout, options_of_patch
         enable(dropout=dropout)
+        self.advice = as_built.watch_as_built() if options_of_patch is None else {}
+        if options_of_patch is not None:
+            as_built.patch_as_built(options_of_patch)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Switch, (self._dropout,)
+        return _Switch, self._arguments
 
 
 def _run_as_main(program: str, is_module: bool) -> None:
@@ -73,13 +92,15 @@ def _run_as_main(program: str, is_module: bool) -> None:
         exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
 
 
-def _report(process: int) -> None:
+def _report(process: int, advice: dict[str, str]) -> None:
     if os.getpid() != process:  # A fork inherits its parent's exit handlers.
         return
     used = {name: counts for name, counts in route_counts().items() if any(counts)}
     lines = [f"{'torchmask, in this process:':28} {'routed':>12} {'left to torch':>14}"]
     lines += [f"  {name:26} {routed:12,} {left:14,}" for name, (routed, left) in used.items()]
-    print(
-        "\n".join(lines) if used else "torchmask: this process called no op with a route",
-        file=sys.stderr,
-    )
+    lines = lines if used else ["torchmask: this process called no op with a route"]
+    notes = [f"fused {n:,} {kind}" for kind in _FUSED if (n := tally.changed[kind])]
+    if given := tally.positions["given"]:
+        notes += [f"skipped {tally.positions['skipped'] / given:.0%} of {given:,} positions"]
+    notes += [*tally.declined, *(f"{flag} {effect}" for flag, effect in advice.items())]
+    print(*lines, *(f"torchmask: {note}" for note in notes), sep="\n", file=sys.stderr)

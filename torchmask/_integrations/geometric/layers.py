@@ -155,6 +155,7 @@ def _index_select(layer: Any, src: Tensor, index: Tensor) -> Any:
     return deferred.defer(Expression.gather(src, end, may_borrow=is_stock), allows_views=is_stock)
 
 
+@functools.wraps(MessagePassing.aggregate)  # A new layer inspects it by name.
 def _aggregate(
     layer: Any, inputs: Tensor, index: Tensor, ptr: Any = None, dim_size: Any = None
 ) -> Any:

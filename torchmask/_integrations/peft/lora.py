@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import Identity, Linear, Module, Parameter
 from transformers.pytorch_utils import Conv1D
 
+from torchmask._integrations import tally
 from torchmask._integrations.checkpoints import as_in_first_run
 from torchmask._integrations.classes import global_hooks, is_watched
 from torchmask._ops.lora import lora_add, lora_linear
@@ -167,6 +168,7 @@ def _report(layer: FusedLora, reason: str) -> None:
 
 @torch.compiler.assume_constant_result  # Dynamo runs this, where tracing it would break the graph.
 def _warn(name: str, reason: str) -> None:
+    tally.declined[f"runs peft's forward for some LoRA layers: {reason}"] = None
     warnings.warn(
         f"torchmask runs peft's forward for {name!r} and any layer like it: {reason}", stacklevel=1
     )

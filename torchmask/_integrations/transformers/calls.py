@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torchmask._integrations import tally
 from torchmask._integrations.checkpoints import as_in_first_run
 from torchmask._integrations.transformers import labels, packing, verified
 from torchmask._integrations.transformers.tokens import CannotPack
@@ -98,6 +99,9 @@ def _decide(model: Any, arguments: Arguments) -> _Decision:
         or as_in_first_run(model, "head", lambda: labels.obstacle_in_model(model))
         or labels.obstacle_in_call(arguments),
     )
+    given = packing.main_input(arguments)
+    if "skip_padding" in options and isinstance(given, torch.Tensor):
+        tally.positions["given"] += given.shape[:2].numel()
     packs = "skip_padding" in options and packing.is_large(body, arguments)
     packs = packs and _passes(model, "the blocks", _obstacle_to_packing(model, arguments, training))
     if not (packs or skips_labels):
@@ -127,6 +131,8 @@ def _decide(model: Any, arguments: Arguments) -> _Decision:
         reason = _reads_padding(model, arguments, host) or obstacle_in_modules()
         packed = batch.upload(plan, host) if _passes(model, "the blocks", reason) else None
     vars(model)["_torchmask_packed_last"] = packed is not None
+    if packed is not None:
+        tally.positions["skipped"] += packed.tokens.mask.numel() - packed.tokens.count
     return _Decision(body, packed, host if skips_labels else None)
 
 
@@ -191,9 +197,10 @@ def _reads_padding(model: Any, arguments: Arguments, host: Host) -> str | None:
 def _passes(model: Any, part: str, reason: str | None) -> bool:
     """Whether there is no reason to run as stock. It warns of one that is new, and not empty."""
     if reason:
-        message = f"torchmask runs {part} of {type(model).__name__} on every position: {reason}"
+        message = f"runs {part} of {type(model).__name__} on every position: {reason}"
         reported = vars(model).setdefault("_torchmask_reported", set())
         if message not in reported:
             reported.add(message)
-            warnings.warn(message, stacklevel=1)
+            tally.declined[message] = None
+            warnings.warn(f"torchmask {message}", stacklevel=1)
     return reason is None

@@ -1,0 +1,134 @@
+"""`python -m torchmask run --patch`, on programs that know nothing of torchmask."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import ROOT
+
+pytestmark = pytest.mark.slow
+
+TRAINER = """
+import string, sys
+import datasets, peft, tokenizers, torch, transformers
+
+letters = ["<pad>", "<eos>", " ", *string.ascii_lowercase]
+letter_model = tokenizers.models.BPE({letter: k for k, letter in enumerate(letters)}, [])
+tokenizer = transformers.PreTrainedTokenizerFast(
+    tokenizer_object=tokenizers.Tokenizer(letter_model), pad_token="<pad>", eos_token="<eos>"
+)
+prompts = ["the cat sat on the mat " * 6, "why", "a dog ran " * 3, "so"] * 2
+good, bad = [" it", " far away", " slept", " not ask"] * 2, [" no", " in", " it flew", " so"] * 2
+settings = dict(
+    output_dir="out", max_steps=2, per_device_train_batch_size=8, optim="sgd", learning_rate=0.1,
+    bf16=False, use_cpu=True, report_to=[], save_strategy="no", disable_tqdm=True,
+)
+sizes = dict(
+    vocab_size=len(letters), hidden_size=384, intermediate_size=64, num_hidden_layers=1,
+    num_attention_heads=4, pad_token_id=0,
+)
+torch.manual_seed(0)
+if sys.argv[1] == "sentences":
+    import sentence_transformers as st
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    config = transformers.BertConfig(**sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    transformers.BertModel(config).save_pretrained("model")
+    tokenizer.save_pretrained("model")
+    model = st.SentenceTransformer("model", device="cpu")
+    data = datasets.Dataset.from_dict({"anchor": prompts, "positive": good})
+    arguments = st.SentenceTransformerTrainingArguments(**settings)
+    loss = MultipleNegativesRankingLoss(model)
+    trainer = st.SentenceTransformerTrainer(model, arguments, data, loss=loss)
+else:
+    import trl
+
+    config = transformers.LlamaConfig(**sizes, eos_token_id=1)
+    transformers.LlamaForCausalLM(config).save_pretrained("model")
+    columns = {"completion": good} if sys.argv[1] == "SFT" else {"chosen": good, "rejected": bad}
+    trainer = getattr(trl, sys.argv[1] + "Trainer")(
+        model=transformers.AutoModelForCausalLM.from_pretrained("model"),
+        args=getattr(trl, sys.argv[1] + "Config")(**settings),
+        train_dataset=datasets.Dataset.from_dict({"prompt": prompts, **columns}),
+        processing_class=tokenizer,
+        peft_config=peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM"),
+    )
+weights = lambda: torch.cat([p.detach().flatten() for p in trainer.model.parameters()])
+before = weights()
+trainer.train()
+torch.save(weights() - before, "result")
+"""
+
+GRAPH_NET = """
+import os
+import torch, torch_geometric
+
+torch.manual_seed(0)
+model = net = torch_geometric.nn.GAT(16, 32, 2, heads=2)
+if "RANK" in os.environ:
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(net)
+model(torch.randn(500, 16), torch.randint(500, (2, 9000))).square().mean().backward()
+if os.environ.get("RANK", "0") == "0":
+    torch.save(torch.cat([p.grad.flatten() for p in net.parameters()]), "result")
+if "RANK" in os.environ:
+    torch.distributed.destroy_process_group()
+"""
+
+HEADS = """
+import transformers
+
+config = transformers.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
+for kind in (transformers.BertForSequenceClassification, transformers.BertForQuestionAnswering):
+    print(type(kind(config).bert) is transformers.BertModel)
+"""
+
+RUN = ["-m", "torchmask", "run"]
+
+
+def python(folder, program, before, *after):
+    (folder / "train.py").write_text(program)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]])}
+    command = [sys.executable, *before, "train.py", *after]
+    process = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    return process
+
+
+def report_if_like_stock(folder, program, before, *after):
+    python(folder, program, [], *after)
+    stock = torch.load(folder / "result")
+    (folder / "result").unlink()
+    report = python(folder, program, before, *after).stderr
+    assert (torch.load(folder / "result") - stock).norm() < 1e-3 * stock.norm()
+    return report
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "sentences"])
+def test_a_trainer(tmp_path, kind):
+    pytest.importorskip("trl")
+    report = report_if_like_stock(tmp_path, TRAINER, [*RUN, "--share-prefixes"], kind)
+    assert re.search(r"torchmask: skipped [3-9]\d% of", report), report
+    assert ("torchmask: fused 7 LoRA layers" in report) == (kind != "sentences")
+
+
+def test_a_graph_net_in_two_processes(tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    before = [*torchrun, "--nproc-per-node=2", *RUN, "--patch"]
+    assert report_if_like_stock(tmp_path, GRAPH_NET, before).count("fused 2 graph layers") == 2
+
+
+def test_the_outermost_model_decides(tmp_path):
+    process = python(tmp_path, HEADS, [*RUN, "--skip-padding"])
+    assert process.stdout.split() == ["False", "True"]
+    assert "BertForQuestionAnswering may read padded" in process.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("program", "flag"), [(GRAPH_NET, "--patch"), (HEADS, "--skip-padding")], ids=["graph", "text"]
+)
+def test_it_says_which_flag_would_have_helped(tmp_path, program, flag):
+    assert f"torchmask: {flag} would" in python(tmp_path, program, RUN).stderr

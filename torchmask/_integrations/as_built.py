@@ -1,0 +1,81 @@
+"""Applies `patch`'s rewrites to each module as the program builds it, so that no call pays for it.
+
+A layer is complete when it becomes another's child. A transformers model may never become one, and
+is complete when it has run `post_init`.
+"""
+
+import functools
+import sys
+import warnings
+from typing import Any
+
+from torch.nn import Module
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from torchmask._integrations import tally
+from torchmask._integrations.dropouts import Dropouts
+from torchmask._integrations.geometric import GraphLayers
+from torchmask._integrations.peft import LoraLayers
+from torchmask._integrations.rewrite import Request, Rewrite
+from torchmask._integrations.transformers import LanguageHeads, PackedModels
+
+_OF_LAYERS: list[Rewrite] = [LoraLayers(), GraphLayers(), Dropouts()]
+_OF_MODELS: list[Rewrite] = [LanguageHeads(), PackedModels()]
+
+
+def patch_as_built(options: frozenset[str]) -> None:
+    reported: set[str] = set()
+
+    @functools.cache
+    def follow_models(base: Any) -> None:
+        post_init = base.post_init
+
+        @functools.wraps(post_init)
+        def patching(model: Module) -> None:
+            post_init(model)
+            # The outermost model decides, since its head may read what its body would skip.
+            for inner in model.modules():
+                if PackedModels().undo(inner):
+                    del vars(inner)["_torchmask_options"]
+            _apply(_OF_MODELS, Request(model, options, reported))
+
+        base.post_init = patching
+
+    def on_registration(parent: Module, name: str, child: Module | None) -> None:
+        if child is not None:
+            _apply(_OF_LAYERS, Request(child, options, reported))
+        if options and isinstance(parent, _transformers_model()):
+            follow_models(_transformers_model())
+
+    register_module_module_registration_hook(on_registration)
+
+
+def watch_as_built() -> dict[str, str]:
+    """Changes nothing. The dict gets each flag that would help a module that the program builds."""
+    advice = {}
+
+    def on_registration(parent: Module, name: str, child: Module | None) -> None:
+        for rewrite in (LoraLayers(), GraphLayers()):
+            if child is not None and any(rewrite.find(Request(child, frozenset()))):
+                advice["--patch"] = f"would fuse its {rewrite.plural}"
+        if isinstance(parent, _transformers_model()):
+            advice["--skip-padding"] = "would help its transformers model on padded batches"
+
+    register_module_module_registration_hook(on_registration)
+    return advice
+
+
+def _transformers_model() -> Any:
+    return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+
+
+def _apply(rewrites: list[Rewrite], request: Request) -> None:
+    for rewrite in rewrites:
+        for name, module in rewrite.find(request):
+            reason = rewrite.obstacle(module, request)
+            if reason is None:
+                changed = rewrite.apply(name or type(module).__name__, module, request)
+                tally.changed[rewrite.plural] += len(changed)
+            elif (message := f"left {rewrite.plural} as they are: {reason}") not in tally.declined:
+                tally.declined[message] = None
+                warnings.warn(f"torchmask {message}", stacklevel=1)
