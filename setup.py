@@ -7,6 +7,7 @@ setup(
         "torchmask",
         "torchmask._build",
         "torchmask._integrations",
+        "torchmask._integrations.geometric",
         "torchmask._integrations.peft",
         "torchmask._integrations.transformers",
         "torchmask._ops",

@@ -32,7 +32,7 @@ def stock_and_patched(name, device, batch_for, **options):
         stock = exact_model(name, device)
         if getattr(stock.config, "pad_token_id", 0) is None:
             stock.config.pad_token_id = 0
-        loss_and_gradients(stock, **batch_for(stock))
+        loss_and_gradients(copy.deepcopy(stock), **batch_for(stock))
     except Exception as error:
         assert name not in verified.LANGUAGE_HEADS, error
         pytest.skip(f"the stock model does not train on a tiny config: {error!r:.100}")

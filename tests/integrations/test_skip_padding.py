@@ -582,10 +582,11 @@ import sys, torch, torchmask
 model, batch = torch.load(sys.argv[1], weights_only=False)
 torchmask.load_ops()
 torch.ops.torchmask._ignore_thresholds(True)
-print(model(**batch).last_hidden_state[1, -1].any().item())
+state = model(**batch).last_hidden_state
+print(torch.equal(state[1, -1], state[0, 0]))  # Packing gives padding a copy of the first token.
 """
     process = run_python(code, tmp_path / "model.pt")
-    assert process.stdout == "False\n", process.stderr
+    assert process.stdout == "True\n", process.stderr
 
 
 @pytest.mark.slow

@@ -12,16 +12,17 @@ def test_a_worker_that_is_forked_while_another_thread_loads():
     tm.load_ops()
     code = """
 import threading, time, torch, torchmask as tm
+from torchmask._build import cache
 
-loading, load_library = threading.Event(), torch.ops.load_library
-def slowly(path):
+loading, load = threading.Event(), cache.load
+def slowly(library):
     loading.set()
     time.sleep(1)
-    load_library(path)
-torch.ops.load_library = slowly
+    return load(library)
+cache.load = slowly
 
 threading.Thread(target=tm.load_ops).start()
-loading.wait()
+assert loading.wait(60)
 batches = torch.utils.data.DataLoader(
     [torch.tensor([0, 5])], None, collate_fn=tm.nonzero, num_workers=1, timeout=60,
     multiprocessing_context="fork",

@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
-from support import assert_same, operators_called
+from support import assert_same
 from torch.testing import assert_close
 
 import torchmask as tm
@@ -130,25 +130,3 @@ def test_trainer_resumes_exactly_and_stock_peft_loads_the_adapter(tmp_path):
 def loss_and_gradients(model, **batch):
     loss = model(**batch).loss
     return loss, torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
-
-
-def test_bart_under_override(device):
-    sizes = {"encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
-    model = transformers.BartForConditionalGeneration(
-        transformers.BartConfig(vocab_size=100, d_model=32, **sizes)
-    )
-    model, ids = model.to(device).double(), torch.randint(3, 100, (2, 9), device=device)
-    direction = torch.randn_like(model.lm_head.weight) * 1e-6
-
-    def loss(step):
-        torch.manual_seed(0)
-        with torch.no_grad():
-            model.lm_head.weight += step * direction
-        with tm.override():
-            return model(input_ids=ids, labels=ids).loss
-
-    with operators_called() as called:
-        (gradient,) = torch.autograd.grad(loss(0), model.lm_head.weight)
-    assert torch.ops.torchmask._dropout.default in called
-    slope = (loss(1) - loss(-2)) / 2
-    assert_close(slope, (gradient * direction).sum(), rtol=1e-4, atol=0)

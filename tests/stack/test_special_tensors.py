@@ -164,7 +164,8 @@ def outcome(call, arguments, special, mode):
     with MODES[mode]():
         result = CALLS[call](**arguments)
     if not any(result is tensor for tensor in arguments.values()):
-        assert not result._is_view()
+        # Autograd saves a softmax, and notices a write to it only through a true view.
+        assert not result._is_view() or call == "segment_softmax"
     grads = []
     if result.requires_grad:
         grads = torch.autograd.grad(result, leaves, torch.ones_like(result), allow_unused=True)
