@@ -303,7 +303,7 @@ def test_info_build_and_clean():
     own, stale = cache.path_of(recipe.CPU), cache.folder() / f"cuda-{'0' * 20}-sm_90.so"
     foreign = [cache.folder() / "notes.so", cache.folder().parent / own.name]
     for path in (own, stale, *foreign):
-        path.touch()
+        path.write_bytes(cache._checksum(b""))  # An empty library, but a whole one.
     info = command("info", CXX="missing").stdout
     assert f"{own.name}, 0.0 MiB, current" in info
     assert f"{stale.name}, 0.0 MiB, for another" in info
