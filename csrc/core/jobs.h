@@ -18,8 +18,9 @@ using AnyJob =
     std::variant<const Dropout*, const KeepMask*, const Pack*, const CountBefore*, const Compress*,
                  const Positions*, const Pad*, const Merge*, const Fill*, const Resolve*,
                  const FindDescent*, const KeepLast*, const Gather*, const Sort*,
-                 const FindOffsets*, const FindIds*, const Spmm*, const Sddmm*, const SoftmaxStep*,
-                 const CopyPairs*, const Scatter*, const MergePartials*, const LimitNorms*>;
+                 const FindOffsets*, const FindIds*, const Spmm*, const Sddmm*, const ReluMask*,
+                 const SoftmaxStep*, const CopyPairs*, const Scatter*, const MergePartials*,
+                 const LimitNorms*>;
 
 // Jobs that only a GPU has, because they need tensor cores, or serve asynchronous
 // execution.

@@ -117,6 +117,20 @@ def test_the_forms_of_gatv2_and_gine(device, dtype, shape):
     )
 
 
+@pytest.mark.parametrize("width", [5, 12, 1030])
+def test_gines_form_with_numbers_that_are_not_finite(device, width):
+    to, fro = graph(device, 40)
+    x, addends = reals((NODES, width), device), reals((40, width), device).detach()
+    addends[::3, 1], addends[::4, -1] = -torch.inf, torch.nan
+    inputs = (x, addends.requires_grad_())
+    results = (
+        aggregate_relu(*inputs, tm.Groups(to, NODES), fro),
+        summed(F.relu(x[fro] + addends), to),
+    )
+    ours, expected = ([r, *torch.autograd.grad(r, inputs, x.detach())] for r in results)
+    assert_close(ours, expected, equal_nan=True)
+
+
 def softmax_by_loop(scores, ids):
     result = torch.zeros_like(scores)
     for group in ids[ids >= 0].unique():

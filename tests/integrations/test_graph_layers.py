@@ -75,8 +75,11 @@ LAYERS = sorted(
     }
     - LEFT_OUT
 )
-FUSED = ["GCN", "SAGE", "GIN", "Graph", "GAT", "GATv2", "Transformer", "LG", "Cheb", "SG", "TAG"]
-FUSED = ["APPNP", *(f"{n}Conv" for n in (*FUSED, "GCN2", "GatedGraph", "AGNN", "HGT", "HAN"))]
+FUSED = ["GCN", "SAGE", "GIN", "GINE", "Graph", "GAT", "GATv2", "Transformer", "LG", "Cheb", "SG"]
+FUSED = [
+    "APPNP",
+    *(f"{n}Conv" for n in (*FUSED, "TAG", "GCN2", "GatedGraph", "AGNN", "HGT", "HAN")),
+]
 
 
 def required(function):
@@ -179,12 +182,15 @@ def test_no_tensor_of_edges_by_features(device, name):
     special = {
         "GINConv": lambda: gnn.GINConv(nn.Identity()),
         "max": lambda: layer_named("SAGEConv", width, aggr="max"),
+        "GINEConv": lambda: gnn.GINEConv(nn.Identity()),
         "own": lambda: Own(attends),
     }
     layer = special[name]() if name in special else layer_named(name, width)
     model, stock = with_and_without(layer, device, torch.float32)
     x, edge_index = graph(device, edges, width, torch.float32)
     arguments = arguments_for(layer, x, edge_index)
+    if name == "GINEConv":
+        arguments["edge_attr"] = torch.randn(edges, width, device=device)
 
     def peak(model):
         def step():
@@ -242,6 +248,13 @@ def looks_without_gradients_first(x_j, weight, **_):
     return x_j / scale + frozen
 
 
+def writes_to_the_addend(x_i, x_j, **_):
+    addend = x_i * 1
+    total = x_j + addend
+    addend.zero_()
+    return total.relu()
+
+
 def hooks_the_gradient(x_j, weight, **_):
     x_j.register_hook(lambda grad: grad * 3)
     return x_j * weight
@@ -253,8 +266,12 @@ MESSAGES = {
         for f in (
             *(attends, writes_through_a_view, writes_to_the_nodes, writes_to_the_weight),
             *(writes_after_a_sum, looks_without_gradients_first, hooks_the_gradient),
+            writes_to_the_addend,
         )
     },
+    "an addend": lambda x_i, x_j, **_: x_i.sin() + x_j,
+    "a relu that is weighted": lambda x_i, x_j, weight, **_: weight * torch.relu(x_j + x_i.sin()),
+    "a relu in place": lambda x_i, x_j, **_: nn.functional.relu(x_j + x_i.sin(), inplace=True),
     "a square": lambda x_j, **_: (x_j * x_j).sin(),
     "a weight from its own row": lambda x_i, x_j, **_: (x_j * (x_i * x_j).sum(1)[:, None]).sin(),
     "a weight for each element": lambda x_j, weight, **_: (
@@ -304,6 +321,20 @@ def test_a_users_part_of_a_stock_layer_may_write(device):
         layer_named("SAGEConv", aggr=WritesThroughAView()),
     ):
         compare(layer, x, lambda model: model(x, edge_index))
+
+
+@pytest.mark.parametrize("kind", ["GINEConv", "GENConv"])
+def test_nodes_and_edge_features_may_change_after_the_call(device, kind):
+    x, edge_index = graph(device)
+
+    def call(model):
+        nodes, features = x * 1, x[edge_index[1]].sin()
+        result = model(nodes, edge_index, features)
+        nodes += result
+        features.mul_(2)
+        return nodes
+
+    compare(gnn.GINEConv(nn.Tanh()) if kind == "GINEConv" else gnn.GENConv(WIDTH, WIDTH), x, call)
 
 
 def test_a_patched_class_makes_layers_and_joins_no_registry():

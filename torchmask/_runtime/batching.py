@@ -52,6 +52,7 @@ _RULES: dict[str, tuple[set[str], Callable[[_Arguments, int], None]]] = {
     "_lora_backward": (set(), _no_change),
     "_spmm": (set(), _no_change),
     "_sddmm": (set(), _no_change),
+    "_relu_mask": (set(), _no_change),
     "_segment_softmax": (set(), _no_change),
     "_to_ids": (set(), _no_change),
     "_limit_norms": (set(), _no_change),

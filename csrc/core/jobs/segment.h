@@ -62,40 +62,65 @@ struct Weights {
 };
 
 // A maximum and a ReLU are piecewise linear. So their derivatives are sums in which each element of
-// each term is multiplied by a slope, which is worked out from up to three operands.
+// each term is multiplied by a slope, which is worked out from two more rows, or read from a mask.
 struct Slopes {
   enum Kind {
     kOnes,
-    // A tie mask: 1 where by_source * by_member attains the result by_group, and else 0.
-    kTiesOfGroup,
-    kTiesOfSource,  // The same with the two exchanged.
-    kLeakyRelu,     // 1 where the sum of the operands that there are is positive.
+    kTiesOfGroup,   // A tie mask: 1 where right * weights attains the result `left`, and else 0.
+    kTiesOfSource,  // The same with `left` and `right` exchanged.
+    kLeakyRelu,     // 1 where left + right is positive, and else `negative_slope`.
+    kBits,          // 1 where the member's bit is set, and else 0.
+    kFactors,       // `left` itself.
+    kRelu,          // No slope: the term is relu(left + right), and there are no values.
   };
 
   Kind kind = kOnes;
-  Rows by_group, by_source;
-  Weights by_member;
+  Rows left, right;  // By group or by member, and by source.
+  bool left_is_by_member = false;
+  Weights weights;
+  // A row of whole bytes for each member, in which column 0 is the lowest bit.
+  const uint8_t* bits = nullptr;
   double negative_slope = 0;
 
-  // `round` takes a product to the precision in which the result was stored.
-  template <class F, class Round>
-  TM_INLINE F times(F term, F of_group, F of_source, F of_member, const Round& round) const {
-    if (kind == kLeakyRelu) {
-      const F slope = negative_slope,
-              sum = of_group + of_source + (by_member.data ? of_member : F{0});
-      return term * (sum <= 0 ? slope : F{1});
+  TM_INLINE bool are_ties() const { return kind == kTiesOfGroup || kind == kTiesOfSource; }
+
+  // Calls `body` with the kind as a constant, so that a loop over elements there has no branch.
+  template <class Body>
+  TM_INLINE void with_kind(const Body& body) const {
+    switch (kind) {
+      case kTiesOfGroup:
+        return body(std::integral_constant<Kind, kTiesOfGroup>{});
+      case kTiesOfSource:
+        return body(std::integral_constant<Kind, kTiesOfSource>{});
+      case kLeakyRelu:
+        return body(std::integral_constant<Kind, kLeakyRelu>{});
+      case kBits:
+        return body(std::integral_constant<Kind, kBits>{});
+      case kFactors:
+        return body(std::integral_constant<Kind, kFactors>{});
+      default:
+        return body(std::integral_constant<Kind, kRelu>{});
     }
-    const F result = kind == kTiesOfGroup ? of_group : of_source;
-    return attains(round((kind == kTiesOfGroup ? of_source : of_group) * of_member), result) ? term
-                                                                                             : F{0};
+  }
+
+  // `weigh` multiplies by the weight, and rounds as the result was when it was stored.
+  template <Kind kKind, class F, class Weigh>
+  TM_INLINE F times(F term, F of_left, F of_right, bool bit, const Weigh& weigh) const {
+    const F sum = of_left + of_right;
+    if (kKind == kTiesOfGroup) return attains(weigh(of_right), of_left) ? term : F{0};
+    if (kKind == kTiesOfSource) return attains(weigh(of_left), of_right) ? term : F{0};
+    if (kKind == kLeakyRelu) return term * (sum <= 0 ? static_cast<F>(negative_slope) : F{1});
+    if (kKind == kBits) return bit ? term : F{0};
+    if (kKind == kFactors) return term * of_left;
+    return sum <= 0 ? F{0} : sum;
   }
 };
 
 // One end of each edge: a row, or kNoRow. A null list gives member j row j.
 struct Ends {
   Integers rows;
-  // Then they are listed in the job's order, and not by member. An SpMM with one head and no slopes
-  // then has no order: its weights are listed so too.
+  // Then they are listed in the job's order, and not by member. An SpMM that needs nothing else by
+  // member then has no order: its weights are listed so too.
   bool are_sorted = false;
 };
 
@@ -111,6 +136,7 @@ struct Terms {
   bool counts_ties;  // Then there are no values, and each element is its slope.
 
   TM_INLINE int64_t head_width() const { return inner / heads; }
+  TM_INLINE int64_t mask_bytes() const { return ceil_div(inner, 8); }
 };
 
 // A sparse-dense product: output[o, row, :] reduces the terms of a segment, and is rounded once.
@@ -155,6 +181,14 @@ struct Sddmm {
   void* output;
 
   TM_INLINE int64_t parts() const { return ceil_div(terms.head_width(), kPartWidth); }
+  bool has_wide_lists() const { return groups.rows.wide || terms.sources.rows.wide; }
+};
+
+// The bits that are the slopes of terms of the kind kRelu, which have one outer row.
+struct ReluMask {
+  Terms terms;
+  int64_t members;
+  uint8_t* bits;
 };
 
 // The two elementwise steps of a softmax, on contiguous floats or doubles. With x = input[j, c] and

@@ -1,5 +1,4 @@
 // SDDMM, and the terms of a reduction written out member by member.
-#include "../prefetch.h"
 #include "terms.h"
 
 namespace torchmask::cpu {
@@ -11,28 +10,20 @@ int64_t end_of(const job::Ends& ends, const Job& job, int64_t position) {
   return ends.rows[ends.are_sorted ? position : job.order[position]];
 }
 
-void prefetch_row(const job::Rows& rows, const job::Terms& terms, int64_t o, int64_t row) {
-  const int size = size_of(terms.type);
-  const int64_t bytes =
-      rows.data && row != kNoRow ? lesser(terms.inner * size, tuning::kRowStartBytes) : 0;
-  for (int byte = 0; byte < bytes; byte += kCacheLine)
-    prefetch(rows.data, rows.start(o, row) * size + byte);
-}
-
 template <class F>
 void visit(const Job& job, int64_t o, int64_t position) {
   const job::Terms& terms = job.terms;
   const int64_t ahead = lesser(position + tuning::kRowsAhead, job.members - 1);
-  prefetch_row(job.form == Job::kAdditive ? terms.slopes.by_source : terms.values, terms, o,
+  prefetch_row(job.form == Job::kAdditive ? terms.slopes.right : terms.values, terms, o,
                end_of(terms.sources, job, ahead));
   const int64_t member = job.order[position], group = end_of(job.groups, job, position),
-                source = end_of(terms.sources, job, position);
+                source = group == kNoRow ? kNoRow : end_of(terms.sources, job, position);
   const int64_t parts = job.parts(), width = terms.head_width();
   F* dots = static_cast<F*>(job.output);
   if (job.form != Job::kTerms) {
     dots += member * terms.heads * parts;
     std::fill_n(dots, terms.heads * parts, 0);
-    if (group == kNoRow || source == kNoRow) return;
+    if (source == kNoRow) return;
   }
   for_each_tile_of_a_head(terms, o, [&](const Columns& at) {
     TermMaker<F> maker(terms, at);
@@ -42,9 +33,9 @@ void visit(const Job& job, int64_t o, int64_t position) {
     }
     alignas(64) F buffer[kTile], value_buffer[kTile];
     const F* factors =
-        maker.row(job.form == Job::kDot ? job.factors : terms.slopes.by_group, group, buffer);
+        maker.row(job.form == Job::kDot ? job.factors : terms.slopes.left, group, buffer);
     if (job.form == Job::kAdditive) {
-      const F* others = maker.row(terms.slopes.by_source, source, value_buffer);
+      const F* others = maker.row(terms.slopes.right, source, value_buffer);
       for (int c = 0; c < at.n; ++c) buffer[c] = factors[c] + others[c];
       factors = buffer;
     }
@@ -58,7 +49,37 @@ void visit(const Job& job, int64_t o, int64_t position) {
   });
 }
 
+template <class F>
+void write_relu_mask(const job::ReluMask& job, int64_t member) {
+  const job::Terms& terms = job.terms;
+  const int64_t ahead = lesser(member + tuning::kRowsAhead, job.members - 1);
+  prefetch_row(terms.slopes.right, terms, 0, terms.sources.rows[ahead]);
+  for_each_tile_of_a_head(terms, 0, [&](const Columns& at) {
+    TermMaker<F> maker(terms, at);
+    const F* rectified = maker.term(member, 0, terms.sources.rows[member]);
+    alignas(64) uint8_t flags[kTile + 8];
+    for (int c = 0; c < at.n; ++c) flags[c] = rectified[c] != 0;  // NaN passes, as in torch.
+    std::fill_n(flags + at.n, 8, 0);
+    uint8_t* bits = job.bits + member * terms.mask_bytes() + at.first / 8;
+    for (int c = 0; c < at.n; c += 8) {
+      uint64_t eight;
+      memcpy(&eight, flags + c, 8);
+      bits[c / 8] = eight * 0x0102040810204080u >> 56;
+    }
+  });
+}
+
 }  // namespace
+
+template <>
+void run(const job::ReluMask& job) {
+  const auto write =
+      job.terms.type == Number::kDouble ? write_relu_mask<double> : write_relu_mask<float>;
+  parallel_for(job.members, grain_for(job.terms.inner * size_of(job.terms.type)),
+               [&](int64_t begin, int64_t end) {
+                 for (int64_t member = begin; member < end; ++member) write(job, member);
+               });
+}
 
 template <>
 void run(const Job& job) {

@@ -1,6 +1,5 @@
 // SpMM, as a segmented reduction. A segment is reduced by one thread, so no result depends on the
 // number of threads.
-#include "../prefetch.h"
 #include "terms.h"
 
 namespace torchmask::cpu {
@@ -115,9 +114,18 @@ class Reducer {
     fold(terms_.type, nullptr, base != nullptr, /*is_first=*/true);
     for (int i = 0; i < ends.count; ++i) {
       const int64_t member = job_.segments.order[ends[i]];
+      if (first_ == 0)
+        prefetch_term(lesser(ends[i] + tuning::kRowsAhead, job_.segments.members - 1));
       rows_[0] = maker.term(member, group, terms_.sources.rows[member]);
       fold(kAccumulator, nullptr, 1, /*is_first=*/false);
     }
+  }
+
+  void prefetch_term(int64_t position) const {
+    const int64_t member = job_.segments.order[position], source = terms_.sources.rows[member];
+    prefetch_row(terms_.values, terms_, o_, source);
+    prefetch_row(terms_.slopes.right, terms_, o_, source);
+    if (terms_.slopes.left_is_by_member) prefetch_row(terms_.slopes.left, terms_, o_, member);
   }
 
   alignas(64) static constexpr F kZeros[kTile] = {};

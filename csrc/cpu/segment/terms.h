@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../numbers.h"
+#include "../prefetch.h"
 
 namespace torchmask::cpu {
 
@@ -18,6 +19,14 @@ void for_each_tile_of_a_head(const job::Terms& terms, int64_t o, const Body& bod
     for (int64_t done = 0; done < width; done += kTile)
       body(Columns{o, head, head * width + done, overlap(done, kTile, width)});
   }
+}
+
+inline void prefetch_row(const job::Rows& rows, const job::Terms& terms, int64_t o, int64_t row) {
+  const int size = size_of(terms.type);
+  const int64_t bytes =
+      rows.data && row != kNoRow ? lesser(terms.inner * size, tuning::kRowStartBytes) : 0;
+  for (int byte = 0; byte < bytes; byte += kCacheLine)
+    prefetch(rows.data, rows.start(o, row) * size + byte);
 }
 
 // What it returns lasts until its next call.
@@ -53,30 +62,37 @@ class TermMaker {
   __attribute__((noinline)) const F* apply_slopes(const F* values, int64_t member, int64_t group,
                                                   int64_t source) {
     const job::Slopes slopes = terms_.slopes;
-    alignas(64) F group_buffer[kTile], source_buffer[kTile], rounded[kTile];
-    const F *of_group = row(slopes.by_group, group, group_buffer),
-            *of_source = row(slopes.by_source, source, source_buffer);
-    F of_member = source == kNoRow ? 1 : slopes.by_member.of<F>(member, at_.head);
-    if (slopes.kind != slopes.kLeakyRelu && of_member != 1) {  // Round all the products at once.
-      const bool is_source = slopes.kind == slopes.kTiesOfGroup;
-      const F*& factor = is_source ? of_source : of_group;
-      F* products = is_source ? source_buffer : group_buffer;
-      for (int c = 0; c < at_.n; ++c) products[c] = times(factor[c], of_member);
+    alignas(64) F left_buffer[kTile], right_buffer[kTile], rounded[kTile];
+    // The zeros of a member without a source can tie too.
+    const bool reads_left = source != kNoRow || slopes.are_ties();
+    const int64_t left_row = slopes.left_is_by_member ? member : group;
+    const F *left = row(slopes.left, reads_left ? left_row : kNoRow, left_buffer),
+            *right = row(slopes.right, source, right_buffer);
+    if (slopes.weights.data && source != kNoRow) {  // Round all the products at once.
+      const F weight = slopes.weights.of<F>(member, at_.head);
+      const bool is_right = slopes.kind == slopes.kTiesOfGroup;
+      const F*& factor = is_right ? right : left;
+      F* products = is_right ? right_buffer : left_buffer;
+      for (int c = 0; c < at_.n; ++c) products[c] = times(factor[c], weight);
       narrow(terms_.type, products, at_.n, rounded, 0);
-      factor = widen(terms_.type, rounded, 0, at_.n, products), of_member = 1;
+      factor = widen(terms_.type, rounded, 0, at_.n, products);
     }
-    // Each kind gets a loop of its own, which then has no branch and vectorises.
-    const auto apply = [&](job::Slopes::Kind kind) __attribute__((always_inline)) {
-      job::Slopes own = slopes;
-      own.kind = kind;
+    alignas(64) uint8_t flags[kTile + 8];
+    if (slopes.bits) {  // Such terms have one head, so a tile starts at a byte.
+      const uint8_t* bits = slopes.bits + member * terms_.mask_bytes() + at_.first / 8;
+      for (int c = 0; c < at_.n; c += 8) {
+        const uint64_t spread = bits[c / 8] * 0x0101010101010101u & 0x8040201008040201u;
+        memcpy(flags + c, &spread, 8);
+      }
+    }
+    slopes.with_kind([&](auto kind) {
 #pragma omp simd
-      for (int c = 0; c < at_.n; ++c)
-        term_[c] =
-            own.times(values[c], of_group[c], of_source[c], of_member, [](F x) { return x; });
-    };
-    slopes.kind == slopes.kLeakyRelu     ? apply(slopes.kLeakyRelu)
-    : slopes.kind == slopes.kTiesOfGroup ? apply(slopes.kTiesOfGroup)
-                                         : apply(slopes.kTiesOfSource);
+      for (int c = 0; c < at_.n; ++c) {
+        const bool bit = kind == job::Slopes::kBits && flags[c];
+        term_[c] = slopes.times<decltype(kind)::value>(values[c], left[c], right[c], bit,
+                                                       [](F x) { return x; });
+      }
+    });
     return term_;
   }
 

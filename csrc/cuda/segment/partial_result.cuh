@@ -105,7 +105,7 @@ class PartialResult {
       const Elements base = columns_.template load<Type>(job_.base, start);
       fold([&](int e) { return base[e]; });
     }
-    if (kKind == Kind::kSum && job_.reduction == Reduction::kMean)
+    if (kKind != Kind::kExtreme && job_.reduction == Reduction::kMean)
       divide(state_, length + job_.includes_base);
     if (sizeof(BitsOf<Type>) < sizeof(F) && job_.writes_accumulators) {
       columns_.store(job_.output, start, Own::template round<Accumulator<Type>>(state_));
@@ -116,6 +116,8 @@ class PartialResult {
 
  protected:
   const job::Spmm& job_;
+  const Own columns_;
+  const int64_t o_;
 
  private:
   // `level` is [outer, blocks, inner].
@@ -138,8 +140,6 @@ class PartialResult {
     }
   }
 
-  const Own columns_;
-  const int64_t o_;
   F state_[Own::kCount];
 };
 

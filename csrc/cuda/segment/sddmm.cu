@@ -61,9 +61,8 @@ __global__ __launch_bounds__(kThreads,
     F dots[kBatch] = {};
 #pragma unroll 1
     for (int done = thread; done < pieces; done += lanes) {
-      typename Piece::template Elements<Type> values[kBatch], factors[kBatch], by_group[kBatch],
-          by_source[kBatch];
-      F by_member[kBatch];
+      typename Piece::template Elements<Type> values[kBatch], factors[kBatch];
+      SlopeOperands<Type, Piece> operands[kBatch];
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
         const Product<Id> product = products[next + u * teams];
@@ -80,25 +79,28 @@ __global__ __launch_bounds__(kThreads,
         };
         values[u] = load(terms.values, product.source);
         factors[u] = load(job.factors, product.group);
-        if (kSloped) {
-          by_group[u] = load(slopes.by_group, product.group);
-          by_source[u] = load(slopes.by_source, product.source);
-          by_member[u] = slopes.by_member.of<F>(product.member, head);
+        if constexpr (kSloped) {
+          operands[u].load(terms, piece, 0, head, product.member,
+                           exists ? product.group : Id{kNoRow}, product.source);
         }
       }
+      const auto add = [&](const auto& add_product) {
 #pragma unroll
-      for (int u = 0; u < kBatch; ++u) {
+        for (int u = 0; u < kBatch; ++u) {
 #pragma unroll
-        for (int e = 0; e < N; ++e) {
-          if constexpr (kSloped) {
-            const F of_group = by_group[u][e], of_source = by_source[u][e];
-            const F factor = job.form == Job::kAdditive ? of_group + of_source : factors[u][e];
-            dots[u] +=
-                sloped<Type>(slopes, values[u][e] * factor, of_group, of_source, by_member[u]);
-          } else {
-            dots[u] = fma(values[u][e], factors[u][e], dots[u]);
-          }
+          for (int e = 0; e < N; ++e) dots[u] = add_product(u, e);
         }
+      };
+      if constexpr (kSloped) {
+        slopes.with_kind([&](auto kind) {
+          add([&](int u, int e) {
+            const F factor = job.form == Job::kAdditive ? operands[u].sum(e) : factors[u][e];
+            return dots[u] + operands[u].template times<decltype(kind)::value>(
+                                 slopes, e, values[u][e] * factor);
+          });
+        });
+      } else {
+        add([&](int u, int e) { return fma(values[u][e], factors[u][e], dots[u]); });
       }
     }
     for (int distance = 1; distance < lanes; distance *= 2) {
@@ -140,14 +142,10 @@ void launch_sddmm(const Job& job, const Queue& queue) {
 template <>
 void run(const Job& job, const Queue& queue) {
   if (job.form == Job::kTerms) return write_terms(job, queue);
-  with_pieces(job.terms, job.factors, nullptr, nullptr, [&](auto type, auto n) {
-    using Type = decltype(type);
-    if constexpr (std::is_floating_point_v<typename Type::F>) {
-      job.groups.rows.wide || job.terms.sources.rows.wide
-          ? launch_sddmm<Type, 1, int64_t>(job, queue)
-          : launch_sddmm<Type, decltype(n)::value, int32_t>(job, queue);
-    }
-  });
+  with_real_pieces(job.terms, job.factors, nullptr, job.has_wide_lists(),
+                   [&](auto type, auto n, auto id) {
+                     launch_sddmm<decltype(type), decltype(n)::value, decltype(id)>(job, queue);
+                   });
 }
 
 }  // namespace torchmask::cuda

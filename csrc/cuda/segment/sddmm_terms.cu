@@ -27,7 +27,7 @@ __global__ __launch_bounds__(kThreads) void write_terms_kernel(const __grid_cons
 
   // Past the last member a thread repeats that one, and stores the same values again.
   Id positions[kBatch], members[kBatch], groups[kBatch], sources[kBatch];
-  F weights[kBatch], by_member[kBatch];
+  F weights[kBatch];
 #pragma unroll
   for (int u = 0; u < kBatch; ++u)
     members[u] = positions[u] = lesser(batch * kBatch + u, job.members - 1);
@@ -35,29 +35,28 @@ __global__ __launch_bounds__(kThreads) void write_terms_kernel(const __grid_cons
   find_ends(job.groups, positions, members, groups);
   find_ends(terms.sources, positions, members, sources);
   read_weights(terms.weights, members, head, weights);
-  if (kSloped) read_weights(slopes.by_member, members, head, by_member);
 
   const auto exists = [&](int u) { return groups[u] != kNoRow && sources[u] != kNoRow; };
-  typename Piece::template Elements<Type> values[kBatch], by_group[kBatch], by_source[kBatch];
+  typename Piece::template Elements<Type> values[kBatch];
+  SlopeOperands<Type, Piece> operands[kBatch];
 #pragma unroll
   for (int u = 0; u < kBatch; ++u) {
-    const auto load = [&, o = o](const job::Rows& rows, Id row) {
-      return piece.template load<Type>(rows.data, rows.start(o, std::make_unsigned_t<Id>(row)),
-                                       exists(u) && rows.data);
-    };
-    values[u] = load(terms.values, sources[u]);
-    if (kSloped) by_group[u] = load(slopes.by_group, groups[u]);
-    if (kSloped) by_source[u] = load(slopes.by_source, sources[u]);
+    values[u] = piece.template load<Type>(
+        terms.values.data, terms.values.start(o, std::make_unsigned_t<Id>(sources[u])), exists(u));
+    if constexpr (kSloped)
+      operands[u].load(terms, piece, o, head, members[u], groups[u], sources[u]);
   }
 #pragma unroll
   for (int u = 0; u < kBatch; ++u) {
     F results[N];
 #pragma unroll
-    for (int e = 0; e < N; ++e) {
-      results[e] = values[u][e] * (exists(u) ? weights[u] : F{0});
-      if (kSloped)
-        results[e] =
-            sloped<Type>(slopes, results[e], by_group[u][e], by_source[u][e], by_member[u]);
+    for (int e = 0; e < N; ++e) results[e] = values[u][e] * (exists(u) ? weights[u] : F{0});
+    if constexpr (kSloped) {
+      slopes.with_kind([&](auto kind) {
+#pragma unroll
+        for (int e = 0; e < N; ++e)
+          results[e] = operands[u].template times<decltype(kind)::value>(slopes, e, results[e]);
+      });
     }
     piece.store(job.output, (o * job.members + members[u]) * terms.inner,
                 Piece::template round<Type>(results));
@@ -77,14 +76,10 @@ void launch_terms(const Job& job, const Queue& queue) {
 }  // namespace
 
 void write_terms(const Job& job, const Queue& queue) {
-  with_pieces(job.terms, {}, nullptr, job.output, [&](auto type, auto n) {
-    using Type = decltype(type);
-    if constexpr (std::is_floating_point_v<typename Type::F>) {
-      job.groups.rows.wide || job.terms.sources.rows.wide
-          ? launch_terms<Type, 1, int64_t>(job, queue)
-          : launch_terms<Type, decltype(n)::value, int32_t>(job, queue);
-    }
-  });
+  with_real_pieces(job.terms, {}, job.output, job.has_wide_lists(),
+                   [&](auto type, auto n, auto id) {
+                     launch_terms<decltype(type), decltype(n)::value, decltype(id)>(job, queue);
+                   });
 }
 
 }  // namespace torchmask::cuda

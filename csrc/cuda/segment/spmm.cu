@@ -16,7 +16,7 @@ template <class Type, int N, Kind kKind, class Id, bool kHasHeads>
 class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> {
   using Own = Columns<N, kPieces<Type, N>>;
   using Base = PartialResult<Type, Own, kKind>;
-  using Base::job_, Base::load, Base::fold, Base::write, Base::reset;
+  using Base::job_, Base::columns_, Base::o_, Base::load, Base::fold, Base::write, Base::reset;
   using typename Base::Elements, typename Base::F;
   static constexpr bool kSloped = kKind == Kind::kSloped;
   // Members in flight. Each piece of each of their rows takes at least a register.
@@ -31,11 +31,10 @@ class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> 
   // Writes each group but the last, which stays open.
   __device__ void take_members(const HeadAndTail& ends) {
     const job::Terms& terms = job_.terms;
-    const job::Slopes& slopes = terms.slopes;
 #pragma unroll 1
     for (int first = 0; first < ends.count; first += kBatch) {
       Id positions[kBatch], members[kBatch], groups[kBatch], sources[kBatch];
-      F weights[kBatch], by_member[kBatch];
+      F weights[kBatch];
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
         members[u] = positions[u] = ends.at<Id>(lesser(first + u, ends.count - 1));
@@ -45,17 +44,15 @@ class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> 
       read_weights(terms.weights, members, kHasHeads ? head_ : 0, weights);
       find_ends({terms.sources.rows, kHasHeads && terms.sources.are_sorted}, positions, members,
                 sources);
-      if (kSloped) read_weights(slopes.by_member, members, head_, by_member);
 
-      Elements values[kBatch], by_group[kBatch], by_source[kBatch];
+      Elements values[kBatch];
+      SlopeOperands<Type, Own> operands[kBatch];
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
-        const bool exists = first + u < ends.count && groups[u] != kNoRow;
-        const bool reads = exists && sources[u] != kNoRow;
-        values[u] = load(terms.values, sources[u], reads && !(kSloped && terms.counts_ties));
-        if (kSloped)
-          by_source[u] = load(slopes.by_source, sources[u], reads && slopes.by_source.data);
-        if (kSloped) by_group[u] = load(slopes.by_group, groups[u], exists && slopes.by_group.data);
+        const bool reads = first + u < ends.count && groups[u] != kNoRow && sources[u] != kNoRow;
+        values[u] = load(terms.values, sources[u], reads && (!kSloped || terms.values.data));
+        if constexpr (kSloped)
+          operands[u].load(terms, columns_, o_, head_, members[u], groups[u], sources[u]);
       }
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
@@ -65,16 +62,18 @@ class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> 
           reset();
           group_ = groups[u], opened_at_ = first + u;
         }
-        if (sources[u] == kNoRow) weights[u] = by_member[u] = 1;  // They may be NaN.
-        fold([&](int e) {
-          const F term = times(values[u][e], weights[u]);
-          if constexpr (kSloped) {
-            return sloped<Type>(slopes, terms.counts_ties ? F{1} : term, by_group[u][e],
-                                by_source[u][e], by_member[u]);
-          } else {
-            return term;
-          }
-        });
+        if (sources[u] == kNoRow) weights[u] = 1;  // It may be NaN.
+        const auto term = [&](int e) { return times(values[u][e], weights[u]); };
+        if constexpr (kSloped) {
+          terms.slopes.with_kind([&](auto kind) {
+            fold([&](int e) {
+              return operands[u].template times<decltype(kind)::value>(
+                  terms.slopes, e, terms.counts_ties ? F{1} : term(e));
+            });
+          });
+        } else {
+          fold(term);
+        }
       }
     }
   }

@@ -40,6 +40,17 @@ class Columns {
     return elements;
   }
 
+  // Bit e is that of its e-th column, in a row of a mask.
+  __device__ uint32_t load_bits(const uint8_t* row) const {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int p = 0; p < kPieces; ++p) {
+      const uint64_t column = first_ + p * step_;
+      if (p < valid_) bits |= (row[column / 8] >> column % 8 & low_bits(N)) << p * N;
+    }
+    return bits;
+  }
+
   template <class Type>
   __device__ void store(void* data, int64_t start, const Elements<Type>& elements) const {
     auto* to = static_cast<BitsOf<Type>*>(data) + start + first_;
@@ -75,8 +86,7 @@ void with_pieces(const job::Terms& terms, const job::Rows& also_read, const void
   const int size = size_of(terms.type);
   uint64_t all = reinterpret_cast<uintptr_t>(base) | reinterpret_cast<uintptr_t>(output) |
                  terms.head_width() * size;
-  for (const job::Rows& rows :
-       {terms.values, terms.slopes.by_group, terms.slopes.by_source, also_read}) {
+  for (const job::Rows& rows : {terms.values, terms.slopes.left, terms.slopes.right, also_read}) {
     all |= reinterpret_cast<uintptr_t>(rows.data) | (rows.outer_stride | rows.row_stride) * size;
   }
   with_number(terms.type, [&](auto type) {
@@ -88,6 +98,18 @@ void with_pieces(const job::Terms& terms, const job::Rows& also_read, const void
       if (all % 8 == 0) return body(type, std::integral_constant<int, 4>{});
     }
     body(type, std::integral_constant<int, 1>{});
+  });
+}
+
+// The same for real types alone, and with the type of the job's lists too.
+template <class Body>
+void with_real_pieces(const job::Terms& terms, const job::Rows& also_read, const void* output,
+                      bool has_wide_lists, const Body& body) {
+  with_pieces(terms, also_read, nullptr, output, [&](auto type, auto n) {
+    if constexpr (std::is_floating_point_v<typename decltype(type)::F>) {
+      has_wide_lists ? body(type, std::integral_constant<int, 1>{}, int64_t{})
+                     : body(type, n, int32_t{});
+    }
   });
 }
 
@@ -128,12 +150,44 @@ __device__ void read_weights(const job::Weights& given, const Id (&members)[kBat
   for (int u = 0; u < kBatch; ++u) weights[u] = given.of<F>(members[u], head);
 }
 
-template <class Type, class F>
-__device__ F sloped(const job::Slopes& slopes, F term, F of_group, F of_source, F of_member) {
-  return slopes.times(term, of_group, of_source, of_member, [](F product) {
-    const F alone[1] = {product};
-    return Type::widen(narrow<Type>(alone).get(0));
-  });
-}
+// What the slopes of a thread's columns of one term are worked out from.
+template <class Type, class Own>
+class SlopeOperands {
+ public:
+  using F = typename Type::F;
+
+  // A member that has no group reads nothing.
+  template <class Id>
+  __device__ void load(const job::Terms& terms, const Own& columns, int64_t o, int64_t head,
+                       Id member, Id group, Id source) {
+    const job::Slopes& slopes = terms.slopes;
+    const bool exists = group != kNoRow, has_source = exists && source != kNoRow;
+    const auto row = [&](const job::Rows& rows, Id id, bool reads) {
+      return columns.template load<Type>(rows.data, rows.start(o, std::make_unsigned_t<Id>(id)),
+                                         reads && rows.data);
+    };
+    // The zeros of a member without a source can tie too.
+    left_ = row(slopes.left, slopes.left_is_by_member ? member : group,
+                slopes.are_ties() ? exists : has_source);
+    right_ = row(slopes.right, source, has_source);
+    weight_ = has_source ? slopes.weights.of<F>(member, head) : F{1};
+    bits_ = slopes.bits ? columns.load_bits(slopes.bits + member * terms.mask_bytes()) : 0;
+  }
+
+  __device__ F sum(int e) const { return left_[e] + right_[e]; }
+
+  template <job::Slopes::Kind kKind>
+  __device__ F times(const job::Slopes& slopes, int e, F term) const {
+    return slopes.times<kKind>(term, left_[e], right_[e], bits_ >> e & 1, [&](F value) {
+      const F product[1] = {value * weight_};
+      return Type::widen(narrow<Type>(product).get(0));
+    });
+  }
+
+ private:
+  typename Own::template Elements<Type> left_, right_;
+  F weight_;
+  uint32_t bits_;
+};
 
 }  // namespace torchmask::cuda

@@ -112,9 +112,15 @@ Tensor aggregate(const Tensor& given, const Tensor& ids, const Tensor& sort, Sym
   Edges edges{on_device_of(op, "groups", ids, sort, values)};
   if (index)
     edges.sources = ends_in(op, "index", values, *index, index_sort, index_size, members, check);
-  const Tensor result = at::_unsafe_view_symint(
-      free_to_change(spmm(as_rows(values), by_head, edges, size, {reduction}), reduction),
-      replace_dims(values.sym_sizes(), 0, 1, size));
+  Tensor rows = as_rows(values);
+  // Weights for each element are fast only beside values of their own dtype.
+  const bool widens = weights && weights->dim() > 1 && is_sum(reduction) &&
+                      rows.is_floating_point() &&
+                      surely_equal(by_head.sym_size(1), rows.sym_size(2));
+  if (widens) rows = rows.to(by_head.scalar_type());
+  const Tensor reduced = free_to_change(spmm(rows, by_head, edges, size, {reduction}), reduction);
+  const Tensor result = at::_unsafe_view_symint(widens ? reduced.to(given.scalar_type()) : reduced,
+                                                replace_dims(values.sym_sizes(), 0, 1, size));
   if (!permutes) return result;
   at::DimVector inverse(order.size());
   for (size_t d = 0; d < order.size(); ++d) inverse[order[d]] = d;
@@ -154,8 +160,7 @@ Tensor edge_dot(const Tensor& left, const Tensor& right, const Tensor& left_inde
   return at::_unsafe_view_symint(dots.to(dtype), replace_dims(heads, 0, 0, members));
 }
 
-// Row g sums relu(values[index[j]] + addends[j]) over the members j of group g. With its slopes
-// held fixed, that is a sum of the values and a sum of the addends.
+// Row g sums relu(values[index[j]] + addends[j]) over the members j of group g.
 Tensor aggregate_relu(const Tensor& values, const Tensor& addends, const Tensor& ids,
                       const Tensor& sort, SymInt size, bool check, const Tensor& index,
                       const OptionalTensor& index_sort, OptionalSize index_size) {
@@ -167,13 +172,12 @@ Tensor aggregate_relu(const Tensor& values, const Tensor& addends, const Tensor&
   const ShapeVector shape = replace_dims(values.sym_sizes(), 0, 1, members);
   TM_CHECK(equal(addends.sym_sizes(), shape), op, ": addends must have shape ", Shape(shape),
            ", but has ", addends.sym_sizes());
-  const Tensor rows = as_rows(values),
-               by_member = as_rows(addends.to(accumulator_of(values.scalar_type()))).squeeze(0);
+  check_real(op, "addends", addends);
+  const ScalarType dtype = c10::promoteTypes(values.scalar_type(), addends.scalar_type());
   const Edges edges{on_device_of(op, "groups", ids, sort, values),
-                    ends_in(op, "index", values, index, index_sort, index_size, members, check),
-                    {job::Slopes::kLeakyRelu, {}, rows.detach(), by_member.detach()}};
+                    ends_in(op, "index", values, index, index_sort, index_size, members, check)};
   return at::_unsafe_view_symint(
-      spmm(rows, {}, edges, size, {}, spmm(ones_like_rows(rows), by_member, edges, size)),
+      spmm_relu(as_rows(values.to(dtype)), as_rows(addends.to(dtype)), edges, size),
       replace_dims(shape, 0, 1, size));
 }
 

@@ -59,18 +59,34 @@ class OverEdges {
   Operator<Tensor(First..., Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, int64_t, double)> op_;
 };
 
-// Without values, it counts ties.
+// Without values, it counts ties, or sums the terms of the kind kRelu.
 const OverEdges<Maybe, Maybe, Maybe, SymInt, int64_t, bool> spmm_op("_spmm");
 // With `is_additive`, `by_source` is the vector of additive_scores, and the rows are the slopes'.
 const OverEdges<const Tensor&, const Tensor&, SymInt, bool> sddmm_op("_sddmm");
+const OverEdges<> relu_mask_op("_relu_mask");
+
+// Heads of one element would get a thread each. As slopes, their factors are read in whole rows.
+bool has_head_for_each_element(const Tensor& rows, int64_t heads, const Edges& edges) {
+  return heads > 1 && heads == rows.size(2) && !edges.slopes.kind && rows.is_floating_point() &&
+         rows.scalar_type() == accumulator_of(rows.scalar_type());
+}
 
 Tensor spmm_kernel(Maybe values, Maybe weights, Maybe base, SymInt size, int64_t reduction,
                    bool includes_base, const Edges& given) {
-  const Tensor& model = values ? *values : given.slopes.by_group;
+  const bool rectifies = given.slopes.kind == job::Slopes::kRelu;
+  const Tensor& model = values      ? *values
+                        : rectifies ? given.slopes.by_source
+                                    : given.slopes.by_group;
   const ScalarType dtype = model.scalar_type();
-  Tensor output = allocate({model.sym_size(0), size, model.sym_size(2)},
-                           model.options().dtype(values ? dtype : accumulator_of(dtype)));
+  Tensor output =
+      allocate({model.sym_size(0), size, model.sym_size(2)},
+               model.options().dtype(values || rectifies ? dtype : accumulator_of(dtype)));
   if (output.is_meta() || output.numel() == 0) return output;
+  if (weights && is_sum(Reduction(reduction)) &&
+      has_head_for_each_element(model, weights->size(1), given)) {
+    return spmm_kernel(values, {}, base, size, reduction, includes_base,
+                       {given.groups, given.sources, {job::Slopes::kFactors, {}, {}, *weights}});
+  }
   const Backend backend(output.device());
   const int64_t groups = output.size(1),
                 members = given.groups.ids.defined() ? given.groups.ids.numel() : groups;
@@ -109,18 +125,60 @@ Tensor sddmm_kernel(const Tensor& by_group, const Tensor& by_source, SymInt head
   if (output.numel() == 0 || by_group.numel() == 0 || values.numel() == 0) return output.zero_();
 
   const int64_t members = ids.numel(), inner = values.size(2);
+  Edges narrow = edges.narrowed(members, greater(by_group.size(1), values.size(1)));
+  const Backend backend(output.device());
+  if (has_head_for_each_element(values, output.size(1), edges)) {
+    narrow.slopes = {job::Slopes::kFactors, by_group};
+    Terms(dtype, 1, inner, values, narrow)
+        .sddmm(backend, job::Sddmm::kTerms, members, by_group, output);
+    return output;
+  }
   const int64_t parts =
       ceil_div(inner / output.size(1) * (by_source.is_complex() ? 2 : 1), job::Sddmm::kPartWidth);
   const Tensor dots = parts == 1 ? output : allocate({members, heads, parts}, output.options());
-  Terms(dtype, 1, inner, values, edges.narrowed(members, greater(by_group.size(1), values.size(1))),
-        {}, output.size(1))
-      .sddmm(Backend(output.device()), is_additive ? job::Sddmm::kAdditive : job::Sddmm::kDot,
-             members, by_group, dots);
+  Terms(dtype, 1, inner, values, narrow, {}, output.size(1))
+      .sddmm(backend, is_additive ? job::Sddmm::kAdditive : job::Sddmm::kDot, members, by_group,
+             dots);
   return parts == 1 ? output : dots.sum(2);
+}
+
+Tensor relu_mask_kernel(const Edges& edges) {
+  const Tensor& values = edges.slopes.by_source;
+  Tensor bits = allocate({edges.sources.ids.sym_numel(), (values.sym_size(2) + 7) / 8},
+                         values.options().dtype(at::kByte));
+  if (bits.is_meta() || bits.numel() == 0) return bits;
+  Terms(values.scalar_type(), 1, values.size(2), {}, edges.narrowed(bits.size(0), values.size(1)))
+      .write_relu_mask(Backend(bits.device()), bits);
+  return bits;
+}
+
+// With its slopes held fixed as bits, it is a sum of the values and a sum of the addends.
+Tensor spmm_relu_autograd(const SymInt& size, const Edges& edges) {
+  const Tensor &values = edges.slopes.by_source, &addends = edges.slopes.by_member;
+  Edges masked{edges.groups, edges.sources, {job::Slopes::kBits}};
+  if (requires_grad({values, addends}) || has_tangent({values, addends})) {
+    masked.slopes.by_member = relu_mask_op(
+        {{}, {edges.sources.ids}, {job::Slopes::kRelu, {}, values.detach(), addends.detach()}});
+  }
+  const auto of_addends = [](const Edges& edges) { return Edges{edges.groups, {}, edges.slopes}; };
+  const Tensors saved = tensors_of(masked);
+  return differentiable(
+      "SpmmRelu", {values, addends}, TensorList(saved),
+      [&] { return spmm_op({}, {}, {}, size, int64_t(Reduction::kSum), false, edges); },
+      [&](const Tensors& t) {
+        return spmm(t[0], {}, masked, size).add(spmm(t[1], {}, of_addends(masked), size));
+      },
+      [=, rows = values.sym_size(1), members = addends.sym_size(1)](const Gradient& g) -> Tensors {
+        const Edges own = edges_in(g.saved, job::Slopes::kBits, 0);
+        const Tensor grad = g.of_result();
+        return {g.wanted[0] ? spmm(grad, {}, own.reversed(), rows) : Tensor(),
+                g.wanted[1] ? spmm(grad, {}, of_addends(own).reversed(), members) : Tensor()};
+      });
 }
 
 Tensor spmm_autograd(Maybe given_values, Maybe given_weights, Maybe given_base, SymInt size,
                      int64_t reduction, bool includes_base, const Edges& edges) {
+  if (edges.slopes.kind == job::Slopes::kRelu) return spmm_relu_autograd(size, edges);
   const Tensor values = or_undefined(given_values), weights = or_undefined(given_weights),
                base = or_undefined(given_base);
   const Combination how{Reduction(reduction), includes_base};
@@ -233,6 +291,12 @@ Tensor additive_scores(const Tensor& by_group, const Tensor& by_source, const Te
                    {job::Slopes::kLeakyRelu, by_group, by_source, {}, negative_slope}});
 }
 
+Tensor spmm_relu(const Tensor& values, const Tensor& addends, const Edges& edges,
+                 const SymInt& size) {
+  return spmm_op({}, {}, {}, size, int64_t(Reduction::kSum), false,
+                 {edges.groups, edges.sources, {job::Slopes::kRelu, {}, values, addends}});
+}
+
 Tensor ones_like_rows(const Tensor& rows) {
   return at::ones_symint(rows.sym_size(2), rows.options()).expand_symint(rows.sym_sizes());
 }
@@ -266,6 +330,8 @@ TORCH_LIBRARY_FRAGMENT(torchmask, library) {
       "_sddmm(Tensor by_group, Tensor by_source, SymInt heads, bool is_additive, " TM_EDGES_SCHEMA
       ") -> Tensor",
       sddmm_op.kernel<sddmm_kernel>, sddmm_op.kernel<sddmm_autograd>);
+  define_primitive(library, "_relu_mask(" TM_EDGES_SCHEMA ") -> Tensor",
+                   relu_mask_op.kernel<relu_mask_kernel>);
 }
 
 #undef TM_EDGES_SCHEMA

@@ -17,6 +17,10 @@ struct Combination {
 Tensor spmm(const Tensor& values, const Tensor& weights, const Edges& edges, const SymInt& size,
             Combination how = {}, const Tensor& base = {});
 
+// GINE's message: the sum of relu(values[0, source j] + addends[0, j]). It saves a bit an element.
+Tensor spmm_relu(const Tensor& values, const Tensor& addends, const Edges& edges,
+                 const SymInt& size);
+
 // For each element of the result, the number of terms in the edges' tie mask, in accumulators.
 Tensor count_ties(const Edges& edges, const SymInt& size);
 

@@ -108,20 +108,31 @@ Terms::Terms(ScalarType dtype, int64_t outer, int64_t inner, const Tensor& value
       groups_(edges.groups),
       sources_(edges.sources),
       weights_(weights) {
-  const Slopes& slopes = edges.slopes;
   job_.type = number_of(dtype_);
   job_.outer = outer;
   job_.inner = at::isComplexType(dtype) ? 2 * inner : inner;
-  job_.heads = heads;
-  for (const Tensor& each : {weights, slopes.by_member}) {
-    if (each.defined()) job_.heads = greater(job_.heads, each.size(1));
-  }
   job_.values = hold_rows(values);
-  job_.counts_ties = !values.defined();
   job_.sources = {hold_integers(sources_.ids)};
   job_.weights = hold_weights(weights);
-  job_.slopes = {slopes.kind, hold_rows(slopes.by_group), hold_rows(slopes.by_source),
-                 hold_weights(slopes.by_member), slopes.negative_slope};
+  job_.slopes = hold_slopes(edges.slopes);
+  job_.counts_ties = !values.defined() && job_.slopes.are_ties();
+  job_.heads = heads;
+  for (const Tensor& each : {weights, job_.slopes.are_ties() ? edges.slopes.by_member : Tensor()}) {
+    if (each.defined()) job_.heads = greater(job_.heads, each.size(1));
+  }
+}
+
+job::Slopes Terms::hold_slopes(const Slopes& given) {
+  job::Slopes slopes{given.kind, hold_rows(given.by_group), hold_rows(given.by_source)};
+  slopes.negative_slope = given.negative_slope;
+  if (slopes.are_ties()) {
+    slopes.weights = hold_weights(given.by_member);
+  } else if (given.kind == job::Slopes::kBits) {
+    slopes.bits = held_.emplace_back(given.by_member.contiguous()).const_data_ptr<uint8_t>();
+  } else if (given.by_member.defined()) {
+    slopes.left = hold_rows(given.by_member), slopes.left_is_by_member = true;
+  }
+  return slopes;
 }
 
 job::Rows Terms::hold_rows(const Tensor& tensor) {
@@ -155,7 +166,7 @@ Integers Terms::hold_integers(const Tensor& list) {
 void Terms::sort_lists(const Backend& backend, SegmentPlan& plan) {
   if (!plan.gains_from_sorting(backend, sources_.ids)) return;
   job_.sources = {hold_integers(plan.sorted(backend, sources_.ids)), /*are_sorted=*/true};
-  if (job_.slopes.by_member.data) return;
+  if (job_.slopes.weights.data || job_.slopes.bits || job_.slopes.left_is_by_member) return;
   if (weights_.defined()) {
     if (weights_.size(1) > 1) return;
     job_.weights = hold_weights(plan.sorted(backend, weights_.contiguous()));
@@ -240,6 +251,11 @@ void Terms::sddmm(const Backend& backend, job::Sddmm::Form form, int64_t members
   }
   backend.run(&job);
   if (rounds) output.copy_(target);
+}
+
+void Terms::write_relu_mask(const Backend& backend, const Tensor& output) const {
+  const job::ReluMask job{job_, output.size(0), output.data_ptr<uint8_t>()};
+  backend.run(&job);
 }
 
 }  // namespace torchmask

@@ -22,7 +22,7 @@ struct Ends {
   Tensor ids, sort;
 };
 
-// As job::Slopes.
+// As job::Slopes. `by_member` holds the weights of a tie mask, or the bits, or else rows.
 struct Slopes {
   job::Slopes::Kind kind = job::Slopes::kOnes;
   Tensor by_group, by_source, by_member;
@@ -62,8 +62,11 @@ class Terms {
   void sddmm(const Backend& backend, job::Sddmm::Form form, int64_t members, const Tensor& factors,
              const Tensor& output);
 
+  void write_relu_mask(const Backend& backend, const Tensor& output) const;
+
  private:
   job::Rows hold_rows(const Tensor& tensor);
+  job::Slopes hold_slopes(const Slopes& given);
   job::Weights hold_weights(const Tensor& weights);
   Integers hold_integers(const Tensor& list);
   void spmm_as_given(const Backend& backend, const SegmentPlan& plan, Reduction reduction,

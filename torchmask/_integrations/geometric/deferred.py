@@ -32,10 +32,10 @@ def is_plain(tensor: Any) -> bool:
     return is_dense and not tensor.is_nested
 
 
-def defer(expression: Expression, allows_views: bool) -> Tensor:
-    """A deferred view is no alias of its base, so only code that writes to neither may have one."""
+def defer(expression: Expression, is_read_only: bool) -> Tensor:
+    """Code that is known to write to no tensor may have deferred views, which alias nothing."""
     tensor = _Node.apply(expression, *expression.operands)
-    tensor._allows_views, tensor._mode = allows_views, _autograd_mode()
+    tensor._is_read_only, tensor._mode = is_read_only, _autograd_mode()
     return cast(Tensor, tensor)
 
 
@@ -57,7 +57,7 @@ def resolve(tree: Any) -> Any:
 
 class Deferred(Tensor):
     _expression: Expression
-    _allows_views: bool
+    _is_read_only: bool
     _mode: _Mode  # That in which it was made.
     _dense: Tensor | None = None
     _plain: Tensor | None = None
@@ -75,9 +75,14 @@ class Deferred(Tensor):
         return self._dense
 
     def plain(self) -> Tensor:
-        """An ordinary tensor, which autograd knows as a view of this one."""
+        """An ordinary tensor. If it may be written to, autograd knows it as a view of this one."""
         if not self._mode.has_gradients:
             return self._evaluated()
+        if self._dense is None and self._is_read_only:
+            # This spares the node, which has saved the operands, and would evaluate them again.
+            with torch.inference_mode(False), torch.enable_grad():
+                self._plain = self._expression.evaluate(*self._expression.operands)
+            self._dense = self._plain.detach()
         if self._plain is None:
             with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
                 self._plain = torch.ops.aten.alias(self)
@@ -97,7 +102,7 @@ class Deferred(Tensor):
                 for each in deferred:
                     each._was_fused = True
                 is_tensor = isinstance(result, Tensor)
-                return result if is_tensor else defer(result, deferred[0]._allows_views)
+                return result if is_tensor else defer(result, deferred[0]._is_read_only)
         if func in _NEED_ITS_GRADIENT:
             tree_map_only(
                 Deferred, _check_not_fused, args[1] if func is torch.autograd.grad else args
@@ -134,17 +139,19 @@ def _fuse(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if isinstance(other, Deferred):
             return own.join("sum" if func in _SUMS else "product", other._expression)
         fits = is_plain(other) and other.dtype in REALS and other.device == own.operands[0].device
-        return own.times(other) if fits and func in _PRODUCTS else None
+        return (own.times if func in _PRODUCTS else own.plus)(other) if fits else None
     if not isinstance(args[0], Deferred):
         return None
     own, options = args[0]._expression, (*args[1:], *kwargs.values())
+    if func in (Tensor.relu, torch.relu, F.relu) and not any(options):  # It is not in place.
+        return own.relu()
     if func is F.leaky_relu and len(args) == 1 and not kwargs["inplace"]:
         slope = kwargs["negative_slope"]
         return own.leaky_relu(slope) if isinstance(slope, int | float) else None
     if func in (Tensor.sum, torch.sum) and len(options) == 1 and set(kwargs) <= {"dim"}:
         is_last = type(options[0]) is int and options[0] in (-1, len(own.shape) - 1)
         return widened_by_autocast(own.sum_last_dim()) if is_last else None
-    if func is Tensor.view and args[0]._allows_views and all(type(n) is int for n in options):
+    if func is Tensor.view and args[0]._is_read_only and all(type(n) is int for n in options):
         return own.view(torch.empty(own.shape, device="meta").view(options).shape)
     return None
 
@@ -160,7 +167,7 @@ class _Node(torch.autograd.Function):
     def forward(ctx: Any, expression: Expression, *operands: Tensor) -> Tensor:
         ctx.expression = dataclasses.replace(expression, operands=())
         ctx.nodes = operands[0].shape
-        if expression.kind != "rows":
+        if expression.kind not in ("rows", "shifted"):
             ctx.save_for_backward(*operands)
         tensor = Tensor._make_wrapper_subclass(
             Deferred, expression.shape, dtype=expression.dtype, device=operands[0].device
@@ -171,8 +178,9 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         expression = ctx.expression
-        if expression.kind == "rows":
-            return None, aggregate(grad, expression.ends[0]).view(ctx.nodes)
+        if expression.kind in ("rows", "shifted"):
+            of_nodes = aggregate(grad, expression.ends[0]).view(ctx.nodes)
+            return (None, of_nodes, grad)[: len(ctx.needs_input_grad)]
         is_differentiated = torch.is_grad_enabled()
         with torch.enable_grad():
             # With fresh views, no operand's gradient includes what flows through another.

@@ -12,13 +12,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchmask._ops.aggregate import Reduce, aggregate
-from torchmask._ops.edges import additive_scores, edge_dot
+from torchmask._ops.edges import additive_scores, aggregate_relu, edge_dot
 from torchmask._ops.groups import Groups
 from torchmask._ops.take import take
 
 _Kind = Literal[
     "rows",  # x[j]
     "weighted",  # x[j] * weights, which do not vary along the last dim
+    "shifted",  # x[j] + e, which has a row for each edge
+    "clipped",  # relu(x[j] + e)
     "product",  # x[i] * y[j]
     "sum",  # x[i] + y[j]
     "rectified",  # leaky_relu(x[i] + y[j])
@@ -48,6 +50,10 @@ class Expression:
         x, *others = (take(t, end, 0) for t, end in zip(operands, self.ends, strict=False))
         if others:
             x = x * others[0] if self.kind == "product" else x + others[0]
+        if self.kind in ("shifted", "clipped"):
+            x = x + operands[-1]
+        if self.kind == "clipped":
+            x = x.relu()
         if self.kind in ("rectified", "scaled"):
             x = F.leaky_relu(x, self.slope)
         if self.kind in ("weighted", "scaled"):
@@ -82,6 +88,16 @@ class Expression:
         dtype = torch.promote_types(self.dtype, factor.dtype)
         return dataclasses.replace(self, kind=kind, operands=operands, dtype=dtype, borrows=False)
 
+    def plus(self, addends: Tensor) -> "Expression | None":
+        if not (self.kind == "rows" and self._has_own_shape() and addends.shape == self.shape):
+            return None
+        operands = (self.operands[0], addends if self.borrows else addends.clone())
+        dtype = torch.promote_types(self.dtype, addends.dtype)
+        return dataclasses.replace(self, kind="shifted", operands=operands, dtype=dtype)
+
+    def relu(self) -> "Expression | None":
+        return dataclasses.replace(self, kind="clipped") if self.kind == "shifted" else None
+
     def leaky_relu(self, slope: float) -> "Expression | None":
         is_sum = self.kind == "sum"
         return dataclasses.replace(self, kind="rectified", slope=slope) if is_sum else None
@@ -98,13 +114,17 @@ class Expression:
         return edge_dot(left, right, i, j)
 
     def aggregate(self, groups: Groups, reduce: Reduce) -> Tensor | None:
-        if self.kind not in ("rows", "weighted"):
+        if self.kind == "clipped" and reduce == "sum":
+            nodes, addends = self.operands
+            result = aggregate_relu(nodes, addends, groups, self.ends[0])
+        elif self.kind in ("rows", "weighted"):
+            nodes, *factors = (self if reduce in ("sum", "mean") else self._owning()).operands
+            weights = factors[0] if factors else None
+            result = aggregate(
+                nodes.to(self.dtype), groups, reduce, index=self.ends[0], weights=weights
+            )
+        else:
             return None
-        nodes, *factors = (self if reduce in ("sum", "mean") else self._owning()).operands
-        weights = factors[0] if factors else None
-        result = aggregate(
-            nodes.to(self.dtype), groups, reduce, index=self.ends[0], weights=weights
-        )
         return result if self._has_own_shape() else result.view(groups.size, *self.shape[1:])
 
     def _owning(self) -> "Expression":
