@@ -25,6 +25,8 @@ from torchmask._integrations.transformers import verified
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("any_size")]
 
+NAN_IN_STOCK = "Gemma3n"  # On a tiny config.
+
 
 def stock_and_patched(name, device, batch_for, **options):
     """Also says whether `patch` declined the model."""
@@ -61,7 +63,7 @@ def test_skipping_ignored_labels(name):
         except TypeError:
             continue
         actual, output = loss_and_gradients(model, **batch, **options)
-        assert_like_stock(actual, expected)
+        assert_like_stock(actual, expected, equal_nan=name.startswith(NAN_IN_STOCK))
         assert (output.logits is not None) == declined
 
 
@@ -83,7 +85,7 @@ def test_skipping_padding_and_sharing_prefixes(name):
         with tokens_run() as counts:
             actual, output = loss_and_gradients(model, **batch)
         expected, stock_output = loss_and_gradients(stock, **batch)
-        assert_like_stock(actual, expected)
+        assert_like_stock(actual, expected, equal_nan=name.startswith(NAN_IN_STOCK))
         real = batch["attention_mask"].bool()
         if output.logits.shape[:2] == real.shape:
             torch.testing.assert_close(

@@ -86,6 +86,14 @@ for kind in (transformers.BertForSequenceClassification, transformers.BertForQue
     print(type(kind(config).bert) is transformers.BertModel)
 """
 
+LABELS = """
+import torch, transformers
+
+config = transformers.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
+ids = torch.arange(64).view(2, 32)
+print(transformers.BertForMaskedLM(config)(ids, labels=ids.where(ids < 9, -100)).logits)
+"""
+
 RUN = ["-m", "torchmask", "run"]
 
 
@@ -119,6 +127,19 @@ def test_a_graph_net_in_two_processes(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     before = [*torchrun, "--nproc-per-node=2", *RUN, "--patch"]
     assert report_if_like_stock(tmp_path, GRAPH_NET, before).count("fused 2 graph layers") == 2
+
+
+def test_every_option_under_accelerate_launch(tmp_path):
+    pytest.importorskip("trl")
+    launch = ["-m", "accelerate.commands.launch", "--cpu", "--num_processes=1"]
+    before = [*launch, *RUN, "--share-prefixes", "--skip-ignored-labels"]
+    report = report_if_like_stock(tmp_path, TRAINER, before, "SFT")
+    assert "torchmask: fused 7 LoRA layers\ntorchmask: skipped" in report
+
+
+def test_skipping_ignored_labels(tmp_path):
+    logits = python(tmp_path, LABELS, [*RUN, "--skip-ignored-labels"]).stdout
+    assert logits.split() == ["None"]
 
 
 def test_the_outermost_model_decides(tmp_path):

@@ -177,14 +177,14 @@ def tokens_run():
         yield counts
 
 
-def assert_like_stock(actual, expected, tolerance=2e-4):
+def assert_like_stock(actual, expected, tolerance=2e-4, equal_nan=False):
     """For a loss and its gradients. A gradient that is only rounding error may be any such."""
     (loss, gradients), (stock_loss, stock_gradients) = actual, expected
-    torch.testing.assert_close(loss, stock_loss, rtol=tolerance, atol=0, equal_nan=True)
+    torch.testing.assert_close(loss, stock_loss, rtol=tolerance, atol=0, equal_nan=equal_nan)
     assert gradients.keys() == stock_gradients.keys()
     greatest = max(float(g.nan_to_num().abs().max()) for g in stock_gradients.values() if g.numel())
     for name, stock in stock_gradients.items():
         scale = max(float(stock.nan_to_num().abs().max()) if stock.numel() else 0, greatest / 100)
         torch.testing.assert_close(
-            gradients[name], stock, rtol=0, atol=tolerance * scale, equal_nan=True, msg=name
+            gradients[name], stock, rtol=0, atol=tolerance * scale, equal_nan=equal_nan, msg=name
         )

@@ -20,6 +20,7 @@ from torchmask._integrations.rewrite import Request, Rewrite
 from torchmask._integrations.transformers import LanguageHeads, PackedModels
 
 _OF_LAYERS: list[Rewrite] = [LoraLayers(), GraphLayers(), Dropouts()]
+_FUSING = (LoraLayers, GraphLayers)
 _OF_MODELS: list[Rewrite] = [LanguageHeads(), PackedModels()]
 
 
@@ -55,9 +56,9 @@ def watch_as_built() -> dict[str, str]:
     advice = {}
 
     def on_registration(parent: Module, name: str, child: Module | None) -> None:
-        for rewrite in (LoraLayers(), GraphLayers()):
-            if child is not None and any(rewrite.find(Request(child, frozenset()))):
-                advice["--patch"] = f"would fuse its {rewrite.plural}"
+        for kind in _FUSING:
+            if child is not None and any(kind().find(Request(child, frozenset()))):
+                advice["--patch"] = f"would fuse its {kind.plural}"
         if isinstance(parent, _transformers_model()):
             advice["--skip-padding"] = "would help its transformers model on padded batches"
 
@@ -71,11 +72,10 @@ def _transformers_model() -> Any:
 
 def _apply(rewrites: list[Rewrite], request: Request) -> None:
     for rewrite in rewrites:
-        for name, module in rewrite.find(request):
-            reason = rewrite.obstacle(module, request)
-            if reason is None:
-                changed = rewrite.apply(name or type(module).__name__, module, request)
-                tally.changed[rewrite.plural] += len(changed)
-            elif (message := f"left {rewrite.plural} as they are: {reason}") not in tally.declined:
+        outcome = rewrite.run(request, type(request.model).__name__)
+        if isinstance(rewrite, _FUSING):
+            tally.fused[rewrite.plural] += len(outcome.changed)
+        for reason in outcome.declined:
+            if (message := f"left {rewrite.plural} as they are: {reason}") not in tally.declined:
                 tally.declined[message] = None
                 warnings.warn(f"torchmask {message}", stacklevel=1)

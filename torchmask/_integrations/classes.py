@@ -1,11 +1,30 @@
 """Changes the class of a live module, which FSDP2, accelerate or diffusers may have wrapped."""
 
 import sys
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
 from torch.nn import Module
 from torch.nn.modules import module as torch_modules
+
+
+class Extension:
+    """The first base of a patched class that is made at run time. The stock class is the second."""
+
+    _torchmask_stock: Any
+    # A pickle cannot name such a class, so it names this function, which takes the stock class.
+    _torchmask_new: Callable[[type], Any]
+
+    @classmethod
+    def _torchmask_extend(cls, stock: type, methods: dict[str, Any]) -> type:
+        # Checkpoints record the name of the class.
+        names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
+        return type(stock.__name__, (cls, stock), names | methods | {"_torchmask_stock": stock})
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        state = super().__reduce_ex__(max(protocol, 2))[2:]
+        return self._torchmask_new, (self._torchmask_stock,), *state
 
 
 def own_class(module: Module) -> type:

@@ -18,7 +18,6 @@ from torchmask._build.toolchain import BuildError
 from torchmask._integrations import as_built, tally
 from torchmask._integrations.routes import enable, route_counts
 
-_FUSED = ("LoRA layers", "graph layers")
 _OPTIONS_OF_PATCH = {
     "skip_padding": "transformers models run no padding",
     "share_prefixes": "nor the same prefix twice",
@@ -52,9 +51,8 @@ def run(words: list[str]) -> None:
     except BuildError as error:
         sys.exit(str(error))
 
-    atexit.register(
-        _report, os.getpid(), switch.advice
-    )  # That is after the program's threads have ended.
+    # That is after the program's threads have ended.
+    atexit.register(_report, os.getpid(), switch.advice)
     # A Process carries this dict to its child, however that is started.
     multiprocessing.current_process()._config["torchmask"] = switch  # type: ignore[attr-defined]
     sys.argv = [options.program, *words[own:]]
@@ -99,7 +97,7 @@ def _report(process: int, advice: dict[str, str]) -> None:
     lines = [f"{'torchmask, in this process:':28} {'routed':>12} {'left to torch':>14}"]
     lines += [f"  {name:26} {routed:12,} {left:14,}" for name, (routed, left) in used.items()]
     lines = lines if used else ["torchmask: this process called no op with a route"]
-    notes = [f"fused {n:,} {kind}" for kind in _FUSED if (n := tally.changed[kind])]
+    notes = [f"fused {n:,} {kind}" for kind, n in tally.fused.items() if n]
     if given := tally.positions["given"]:
         notes += [f"skipped {tally.positions['skipped'] / given:.0%} of {given:,} positions"]
     notes += [*tally.declined, *(f"{flag} {effect}" for flag, effect in advice.items())]

@@ -49,7 +49,13 @@ def patch(
         "share_prefixes": share_prefixes,
     }
     request = Request(model, frozenset(name for name, is_on in options.items() if is_on))
-    found, changed = _rewrite(request)
+    found, changed = set(), set()
+    for rewrite in _REWRITES:
+        outcome = rewrite.run(request)
+        found |= {type(rewrite)} if outcome.found else set()
+        changed.update(outcome.changed)
+        for reason, names in outcome.declined.items():
+            _warn(f"patch {_left(rewrite.plural, names)}: {reason}")
     if skip_ignored_labels and LanguageHeads not in found:
         _warn(
             "patch cannot skip ignored labels: it found no transformers model that takes "
@@ -90,22 +96,6 @@ def unpatch(model: Module) -> list[str]:
     return changed
 
 
-def _rewrite(request: Request) -> tuple[set[type], set[Module]]:
-    """Returns the types of the rewrites that found a module, and the modules that changed."""
-    found, changed = set(), set()
-    for rewrite in _REWRITES:
-        declined = defaultdict(list)
-        for name, module in rewrite.find(request):
-            found.add(type(rewrite))
-            if reason := rewrite.obstacle(module, request):
-                declined[reason].append(name)
-            else:
-                changed.update(rewrite.apply(name, module, request))
-        for reason, names in declined.items():
-            _warn(f"patch {_left(rewrite.plural, names)}: {reason}", depth=2)
-    return found, changed
-
-
 @functools.cache
 def _adopt_later_adapters() -> None:
     """A trainer that is given a `peft_config` adds its LoRA layers after `patch`."""
@@ -114,18 +104,12 @@ def _adopt_later_adapters() -> None:
         reported = vars(parent).get("_torchmask_adopts")
         if reported is None or child is None:
             return
-        request = Request(child, frozenset(), reported)
-        lora, dropouts = LoraLayers(), Dropouts()
-        for _, layer in lora.find(request):
-            if not (reason := lora.obstacle(layer, request)):
-                lora.apply(name, layer, request)
-                for _, dropout in dropouts.find(Request(layer, frozenset())):
-                    dropouts.apply(name, dropout, request)
-            elif reason not in reported:
-                reported.add(reason)
-                _warn(
-                    f"patch left the new LoRA layer {name!r} and any like it as they are: {reason}"
-                )
+        outcome = LoraLayers().run(Request(child, frozenset(), reported), name)
+        for layer in outcome.changed:
+            Dropouts().run(Request(layer, frozenset()))
+        for reason in outcome.declined.keys() - reported:
+            reported.add(reason)
+            _warn(f"patch left the new LoRA layer {name!r} and any like it as they are: {reason}")
 
     register_module_module_registration_hook(adopt)
 
@@ -135,6 +119,5 @@ def _left(plural: str, names: list[str]) -> str:
     return f"left {len(names)} {plural} as they are, such as {example}"
 
 
-def _warn(message: str, depth: int = 1) -> None:
-    """`depth` is the number of torchmask's frames between this one and the user's."""
-    warnings.warn(f"torchmask.{message}", stacklevel=depth + 2)
+def _warn(message: str) -> None:
+    warnings.warn(f"torchmask.{message}", stacklevel=3)

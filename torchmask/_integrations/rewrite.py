@@ -21,8 +21,27 @@ class Request:
     reported: set[str] = dataclasses.field(default_factory=set)
 
 
+@dataclasses.dataclass
+class Outcome:
+    found: bool = False
+    changed: list[Module] = dataclasses.field(default_factory=list)
+    # The names of the modules that stay as they are, for each reason.
+    declined: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+
 class Rewrite(ABC):
     plural: str  # What a warning calls the modules.
+
+    def run(self, request: Request, own_name: str = "") -> Outcome:
+        """`own_name` stands for the request's model itself, which has no name within it."""
+        outcome = Outcome()
+        for name, module in self.find(request):
+            outcome.found = True
+            if reason := self.obstacle(module, request):
+                outcome.declined.setdefault(reason, []).append(name or own_name)
+            else:
+                outcome.changed += self.apply(name or own_name, module, request)
+        return outcome
 
     @abstractmethod
     def find(self, request: Request) -> Iterator[tuple[str, Module]]:

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-# Modules by the plural name of their rewrite.
-changed: Counter[str] = Counter()
+# Layers by the plural name of their rewrite.
+fused: Counter[str] = Counter()
 # The positions of the batches that packed models were "given", and how many they "skipped".
 positions: Counter[str] = Counter()
 # Each reason for which something stayed stock, in the order of its first use.

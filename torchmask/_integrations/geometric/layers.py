@@ -20,7 +20,13 @@ from torch_geometric import utils
 from torch_geometric.nn import MessagePassing, aggr
 
 from torchmask._integrations.checkpoints import as_in_first_run
-from torchmask._integrations.classes import change_class, global_hooks, is_watched, own_class
+from torchmask._integrations.classes import (
+    Extension,
+    change_class,
+    global_hooks,
+    is_watched,
+    own_class,
+)
 from torchmask._integrations.geometric import deferred
 from torchmask._integrations.geometric.expressions import Expression
 from torchmask._integrations.geometric.sorts import groups_of
@@ -51,10 +57,15 @@ def _is_fusing(layer: Any) -> bool:
     return not is_dynamo_compiling() and _fusing.get() is layer
 
 
-class Fused:
-    """The first base of each patched class. The layer's stock class is the second."""
+def _new_graph_layer(stock: type) -> Any:
+    return object.__new__(_patched_class(stock))
 
-    _torchmask_stock: Any
+
+_new_graph_layer.__module__ = "torchmask.nn"
+
+
+class Fused(Extension):
+    _torchmask_new = staticmethod(_new_graph_layer)
 
     def __init_subclass__(cls) -> None:
         """A user's registry of layers must not hear of the patched class."""
@@ -72,11 +83,6 @@ class Fused:
         stock = object.__new__(self._torchmask_stock)
         stock.__setstate__(dict(vars(self)))
         return stock
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # A pickle cannot name a class that is made at run time, so it says how to make it again.
-        state = super().__reduce_ex__(max(protocol, 2))[2:]
-        return _new_graph_layer, (self._torchmask_stock,), *state
 
 
 def _run(layer: Any, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -152,7 +158,7 @@ def _index_select(layer: Any, src: Tensor, index: Tensor) -> Any:
     if math.prod(src.shape[1:]) <= _SHORT_ROW or len(src) > len(index):
         return take(src, end, 0)
     is_stock = _is_stock(layer)
-    return deferred.defer(Expression.gather(src, end, may_borrow=is_stock), allows_views=is_stock)
+    return deferred.defer(Expression.gather(src, end, may_borrow=is_stock), is_read_only=is_stock)
 
 
 @functools.wraps(MessagePassing.aggregate)  # A new layer inspects it by name.
@@ -224,22 +230,15 @@ def _with_our_softmax(method: Any) -> Callable[..., Any]:
 
 @functools.cache
 def _patched_class(stock: Any) -> type:
-    namespace = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
+    methods = {}
     for name, ours in [("_index_select", _index_select), ("aggregate", _aggregate)]:
         if getattr(stock, name) is getattr(MessagePassing, name):
-            namespace[name] = ours
+            methods[name] = ours
     for name in ("message", "edge_update"):
         method = getattr(stock, name)
         if _is_torch_geometrics(method) and method.__globals__.get("softmax") is utils.softmax:
-            namespace[name] = _with_our_softmax(method)
-    return type(stock.__name__, (Fused, stock), namespace | {"_torchmask_stock": stock})
-
-
-def _new_graph_layer(stock: type) -> Any:
-    return object.__new__(_patched_class(stock))
-
-
-_new_graph_layer.__module__ = "torchmask.nn"
+            methods[name] = _with_our_softmax(method)
+    return Fused._torchmask_extend(stock, methods)
 
 
 def fuse(layer: Module) -> bool:

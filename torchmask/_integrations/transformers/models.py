@@ -9,21 +9,9 @@ from typing import Any
 
 from torch.nn import Module
 
-from torchmask._integrations.classes import change_class, hides_forward, own_class
+from torchmask._integrations.classes import Extension, change_class, hides_forward, own_class
 from torchmask._integrations.transformers import calls
 from torchmask._runtime.tracing import is_exporting
-
-
-class Patched:
-    """The first base of each patched class. The model's stock class is the second."""
-
-    # `add_options` sets this, but a model that 0.2.0 stored lacks it.
-    _torchmask_options = frozenset({"skip_ignored_labels"})
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # A pickle cannot name a class that is made at run time, so it says how to make it again.
-        state = super().__reduce_ex__(max(protocol, 2))[2:]
-        return _new_language_model, (_stock_class(self),), *state
 
 
 def _new_language_model(stock: type) -> Any:
@@ -31,6 +19,12 @@ def _new_language_model(stock: type) -> Any:
 
 
 _new_language_model.__module__ = "torchmask.nn"
+
+
+class Patched(Extension):
+    _torchmask_new = staticmethod(_new_language_model)
+    # `add_options` sets this, but a model that 0.2.0 stored lacks it.
+    _torchmask_options = frozenset({"skip_ignored_labels"})
 
 
 def is_patched(module: Module) -> bool:
@@ -57,18 +51,14 @@ def add_options(model: Any, options: frozenset[str]) -> bool:
     return True
 
 
-def restore(model: Module) -> bool:
+def restore(model: Any) -> bool:
     """Returns whether the model was patched."""
     if not is_patched(model):
         return False
-    change_class(model, _stock_class(model))
+    change_class(model, model._torchmask_stock)
     if has_inner_wrapper(model):
         vars(model).setdefault("forward", vars(model)["_torchmask_wrapper"])
     return True
-
-
-def _stock_class(model: Any) -> type:
-    return own_class(model).__bases__[1]
 
 
 @functools.cache
@@ -93,6 +83,4 @@ def _patched_class(stock: Any) -> type:
     # Trainer reads the signature. accelerate's unwrap_model would follow `__wrapped__` past this.
     del forward.__wrapped__
     forward.__signature__ = signature  # type: ignore[attr-defined]
-    # Checkpoints record the name of the class.
-    namespace = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
-    return type(stock.__name__, (Patched, stock), {"forward": forward, **namespace})
+    return Patched._torchmask_extend(stock, {"forward": forward})
