@@ -22,9 +22,11 @@ from bench import (
     memory,
     models,
     programs,
+    recipes,
     routes,
     startup,
     tokens,
+    trainer,
     writing,
 )
 from bench.case import Row
@@ -38,6 +40,8 @@ _OTHER: dict[str, Any] = {
     "models": models,
     "lora": lora,
     "tokens": tokens,
+    "recipes": recipes,
+    "trainer": trainer,
     "graphs": graphs,
     "edges": edges,
     "programs": programs,
@@ -51,7 +55,7 @@ _DEFAULT = ["large", "small", "memory"]
 def _runs(suite: str, options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], Row]]]:
     if suite == "cliffs":
         yield from cliffs.runs(options.device, options.seed)
-    elif suite in ("tokens", "graphs"):
+    elif suite in ("tokens", "recipes", "graphs"):
         yield from _OTHER[suite].runs(options.device, "compile" not in options.skip_peer)
     elif suite in _OTHER:
         yield from _OTHER[suite].runs(options.device)

@@ -23,10 +23,10 @@ class Setup:
     least_less_saved: float = 0
 
 
-def llama() -> Any:
+def llama_config() -> Any:
     import transformers
 
-    config = transformers.LlamaConfig(
+    return transformers.LlamaConfig(
         num_hidden_layers=22,
         hidden_size=2048,
         intermediate_size=5632,
@@ -34,7 +34,28 @@ def llama() -> Any:
         num_key_value_heads=4,
         use_cache=False,
     )
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def llama() -> Any:
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_config(llama_config(), dtype=torch.bfloat16)
+
+
+def quantised(base: Any) -> Any:
+    """With the linear layers of its blocks in NF4, as QLoRA loads them."""
+    import bitsandbytes
+
+    for name, linear in list(base.model.named_modules()):
+        if isinstance(linear, torch.nn.Linear):
+            sizes = linear.in_features, linear.out_features
+            layer = bitsandbytes.nn.Linear4bit(*sizes, False, torch.bfloat16, device="meta")
+            layer.weight = bitsandbytes.nn.Params4bit(
+                linear.weight.data, quant_type="nf4", module=layer
+            )
+            base.model.set_submodule(name, layer.cuda())
+    base.is_loaded_in_4bit = True
+    return base
 
 
 def with_lora(base: Any, adapters: torch.dtype, p: float = 0.05) -> Any:

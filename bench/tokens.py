@@ -1,4 +1,4 @@
-"""Batches of uneven rows: stock, patched to run each token once, and what bounds the gain."""
+"""A transformer's step: stock, compiled, patched to run each token once, and what bounds that."""
 
 import copy
 import dataclasses
@@ -59,7 +59,7 @@ class Setup:
     baseline: str = "needed"  # Stock's time times the share that must run, or a contestant.
     trains: bool = True
     checkpointed: bool = False
-    compiles: bool = False
+    compiles: bool = True
 
 
 def _classifier(**sizes: int) -> Any:
@@ -71,12 +71,13 @@ def _classifier(**sizes: int) -> Any:
 _minilm = partial(_classifier, hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
 
 
-def _llama() -> Any:
-    return models.with_lora(models.llama(), torch.float32, p=0)
+def llama(p: float = 0, quantised: bool = False) -> Any:
+    base = models.quantised(models.llama()) if quantised else models.llama()
+    return models.with_lora(base, torch.float32, p)
 
 
 def _in_full_rows(batch: Batch, needed: int) -> Batch:
-    """As many tokens and labels, with no padding. A token's row is as long as on average."""
+    """So many tokens, and as many labels, unpadded. A token's row is as long as on average."""
     lengths = batch["attention_mask"].sum(1)
     rows = max(1, round(needed / float(lengths.square().sum() / lengths.sum())))
     ids = torch.randint(1000, 30000, (rows, needed // rows))
@@ -95,8 +96,9 @@ def _step(model: Any, batch: Batch, device: str) -> None:
         model.zero_grad()
 
 
-def _compare(setup: Setup, device: str, compiles: bool) -> Row:
+def compare(setup: Setup, device: str, compiles: bool) -> Row:
     torch.compiler.reset()
+    torch._dynamo.config.recompile_limit = 64  # The contestants share their blocks' code.
     batch, needed = setup.rows.draw()
     with torch.device(device):
         stock = setup.make().train(setup.trains)
@@ -113,18 +115,31 @@ def _compare(setup: Setup, device: str, compiles: bool) -> Row:
         tm.patch(model, skip_ignored_labels=is_causal, **options)
         return model
 
-    unpacked, ours = patched(), patched(skip_padding=True, share_prefixes=is_causal)
-    contestants = {"stock": stock, "unpacked": unpacked, "ours": ours}
+    def compiled(model: Any) -> Any:
+        model = copy.deepcopy(model)
+        models.compile_layers(model)
+        return model
+
+    ours, compiles = (
+        patched(skip_padding=True, share_prefixes=is_causal),
+        compiles and setup.compiles,
+    )
+    is_uneven = needed < batch["input_ids"].numel()
+    contestants = {"stock": (stock, batch), "ours": (ours, batch)}
     if compiles:
         contestants |= {
-            "stock compiled": copy.deepcopy(stock),
-            "ours compiled": copy.deepcopy(ours),
+            "compiled": (compiled(stock), batch),
+            "ours compiled": (compiled(ours), batch),
         }
-        models.compile_layers(contestants["stock compiled"])
-        models.compile_layers(contestants["ours compiled"])
-    steps = {name: partial(_step, m, on_device(batch), device) for name, m in contestants.items()}
-    steps["full rows"] = partial(_step, unpacked, on_device(_in_full_rows(batch, needed)), device)
-    rounds = 3 if device == "cpu" else 7 if setup.baseline == "needed" else 25
+    if compiles and is_uneven:
+        real = _in_full_rows(batch, int(batch["attention_mask"].sum()))
+        contestants["sorted and compiled"] = (contestants["compiled"][0], real)
+    if is_uneven:
+        contestants["full rows"] = (patched(), _in_full_rows(batch, needed))
+    if setup.baseline == "unpacked":
+        contestants["unpacked"] = (patched(), batch)
+    steps = {name: partial(_step, m, on_device(b), device) for name, (m, b) in contestants.items()}
+    rounds = 3 if device == "cpu" else 5 if setup.compiles else 25
     times = measure.median_times(steps, device, back_to_back=True, rounds=rounds)
     peaks = {name: measure.peak_and_kept(step, device)[0] for name, step in steps.items()}
 
@@ -143,25 +158,28 @@ def _compare(setup: Setup, device: str, compiles: bool) -> Row:
 
 
 _ON_GPU = {
-    "BERT-base, 128 rows": Setup(_classifier, Rows(128, 180, 512, 0.43), 1.15, compiles=True),
-    "BERT-base, 32 rows": Setup(_classifier, Rows(32, 180, 512, 0.42), 0.7, "stock", compiles=True),
-    "BERT-base, 32 short rows": Setup(_classifier, Rows(32, 24, 128, 0.34), 1.03, "stock"),
-    "MiniLM-L6, inference": Setup(
-        _minilm, Rows(512, 80, 256, 0.38), 1.2, trains=False, compiles=True
+    "BERT-base, 128 rows": Setup(_classifier, Rows(128, 180, 512, 0.43), 1.15),
+    "BERT-base, 32 rows": Setup(_classifier, Rows(32, 180, 512, 0.42), 0.7, "stock"),
+    "BERT-base, 32 short rows": Setup(
+        _classifier, Rows(32, 24, 128, 0.34), 1.03, "stock", compiles=False
     ),
-    "Llama, 8 rows": Setup(_llama, Rows(8, 500, 2048, 0.45, 200), 0.7, compiles=True),
-    "Llama, checkpointed": Setup(_llama, Rows(8, 500, 2048, 0.42, 200), 0.65, checkpointed=True),
-    "Llama, pairs": Setup(_llama, Rows(8, 250, 1024, 0.53, 600, group=2), 0.75, compiles=True),
-    "Llama, groups of 8": Setup(_llama, Rows(16, 200, 512, 0.26, 600, group=8), 1.0, compiles=True),
-    "BERT-base, no padding": Setup(_classifier, Rows(32, 256, 256, 1, sigma=0), 1.02, "unpacked"),
-    "Llama, no padding": Setup(_llama, Rows(4, 512, 512, 1, sigma=0), 1.02, "unpacked"),
+    "MiniLM-L6, inference": Setup(_minilm, Rows(512, 80, 256, 0.38), 1.2, trains=False),
+    "Llama, 8 rows": Setup(llama, Rows(8, 500, 2048, 0.45, 200), 0.7),
+    "Llama, pairs": Setup(llama, Rows(8, 250, 1024, 0.53, 600, group=2), 0.75),
+    "Llama, groups of 8": Setup(llama, Rows(16, 200, 512, 0.26, 600, group=8), 1.0),
+    "BERT-base, no padding": Setup(
+        _classifier, Rows(32, 256, 256, 1, sigma=0), 1.02, "unpacked", compiles=False
+    ),
+    "Llama, no padding": Setup(
+        llama, Rows(4, 512, 512, 1, sigma=0), 1.02, "unpacked", compiles=False
+    ),
 }
-_ON_CPU = {"MiniLM-L6, fine-tuned": Setup(_minilm, Rows(16, 80, 256, 0.4), 1.25)}
+_ON_CPU = {"MiniLM-L6, fine-tuned": Setup(_minilm, Rows(16, 80, 256, 0.4), 1.25, compiles=False)}
 
 
 def runs(device: str, compiles: bool) -> Iterator[tuple[str, Callable[[], Row]]]:
     for name, setup in (_ON_GPU if device == "cuda" else _ON_CPU).items():
-        yield name, partial(_compare, setup, device, compiles and setup.compiles)
+        yield name, partial(compare, setup, device, compiles)
 
 
 def describe(row: Row) -> str:

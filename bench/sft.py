@@ -1,0 +1,78 @@
+"""A script for TRL's SFTTrainer that knows nothing of torchmask. It prints its figures as JSON.
+
+The task is to write a function of Python's library, given its docstring.
+"""
+
+import argparse
+import ast
+import json
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import datasets
+import peft
+import tokenizers
+import torch
+import transformers
+import trl
+
+
+def functions(count: int) -> list[dict[str, str]]:
+    found = []
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.FunctionDef) and (docstring := ast.get_docstring(node)):
+                del node.body[0]
+                found.append({"prompt": f"{docstring}\n", "completion": ast.unparse(node)})
+        if len(found) >= count:
+            break
+    return found[:count]
+
+
+def tokenizer_for(examples: list[dict[str, str]]) -> Any:
+    pieces = tokenizers.ByteLevelBPETokenizer()
+    texts = (text for example in examples for text in example.values())
+    pieces.train_from_iterator(texts, show_progress=False, special_tokens=["<pad>", "<s>", "</s>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=pieces._tokenizer, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
+    )
+
+
+def main(config: Path, sampling: str, folder: str) -> None:
+    examples = functions(1280)
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(config), dtype=torch.bfloat16
+        )
+    trainer = trl.SFTTrainer(
+        model,
+        trl.SFTConfig(
+            folder,
+            num_train_epochs=1,
+            per_device_train_batch_size=32,
+            learning_rate=2e-4,
+            train_sampling_strategy=sampling,
+            disable_tqdm=True,
+        ),
+        train_dataset=datasets.Dataset.from_list(examples),
+        processing_class=tokenizer_for(examples),
+        peft_config=peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"),
+    )
+    metrics = trainer.train().metrics
+    figures = {
+        "training_seconds": round(metrics["train_runtime"], 1),
+        "loss": round(metrics["train_loss"], 3),
+        "peak_bytes": torch.cuda.max_memory_allocated(),
+    }
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", type=Path, help="the folder of a causal model's config.json")
+    parser.add_argument("sampling", choices=["random", "group_by_length"])
+    with tempfile.TemporaryDirectory() as folder:
+        main(**vars(parser.parse_args()), folder=folder)
