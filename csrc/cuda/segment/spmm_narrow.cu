@@ -140,7 +140,7 @@ void launch_narrow(const Job& job, const Queue& queue) {
 }  // namespace
 
 void spmm_narrow(const Job& job, const Queue& queue) {
-  with_pieces(job.terms, {}, job.base, job.output, [&](auto type, auto n) {
+  with_pieces(job.terms, {job.base}, job.output, [&](auto type, auto n) {
     using Type = decltype(type);
     constexpr int N = decltype(n)::value;
     if constexpr (std::is_same_v<typename Type::F, float>) {

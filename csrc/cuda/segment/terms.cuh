@@ -81,11 +81,10 @@ class Columns {
 // Calls `body` with a Type and its N, as an integral_constant. Only the types that are worth the
 // time to compile get vectors.
 template <class Body>
-void with_pieces(const job::Terms& terms, const job::Rows& also_read, const void* base,
-                 const void* output, const Body& body) {
+void with_pieces(const job::Terms& terms, const job::Rows& also_read, const void* output,
+                 const Body& body) {
   const int size = size_of(terms.type);
-  uint64_t all = reinterpret_cast<uintptr_t>(base) | reinterpret_cast<uintptr_t>(output) |
-                 terms.head_width() * size;
+  uint64_t all = reinterpret_cast<uintptr_t>(output) | terms.head_width() * size;
   for (const job::Rows& rows : {terms.values, terms.slopes.left, terms.slopes.right, also_read}) {
     all |= reinterpret_cast<uintptr_t>(rows.data) | (rows.outer_stride | rows.row_stride) * size;
   }
@@ -105,7 +104,7 @@ void with_pieces(const job::Terms& terms, const job::Rows& also_read, const void
 template <class Body>
 void with_real_pieces(const job::Terms& terms, const job::Rows& also_read, const void* output,
                       bool has_wide_lists, const Body& body) {
-  with_pieces(terms, also_read, nullptr, output, [&](auto type, auto n) {
+  with_pieces(terms, also_read, output, [&](auto type, auto n) {
     if constexpr (std::is_floating_point_v<typename decltype(type)::F>) {
       has_wide_lists ? body(type, std::integral_constant<int, 1>{}, int64_t{})
                      : body(type, n, int32_t{});

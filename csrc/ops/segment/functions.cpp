@@ -70,6 +70,13 @@ Tensor as_rows(const Tensor& tensor) {
   return tensor.reshape_symint({1, tensor.sym_size(0), product(tensor.sym_sizes().slice(1))});
 }
 
+// As [members, heads], in the dtype in which sums of `terms` are kept.
+Tensor by_member_and_head(const Tensor& numbers, const Tensor& terms) {
+  const Tensor wide = numbers.to(accumulator_of(terms.scalar_type()));
+  if (wide.dim() == 2) return wide;
+  return wide.reshape_symint({wide.sym_size(0), product(wide.sym_sizes().slice(1))});
+}
+
 // Checks the weights. Returns the dims of the values, with those along which the weights vary
 // first: in that order, the weights are one number for each head of a row.
 at::DimVector heads_first(const char* op, const Tensor& weights, const Tensor& values,
@@ -106,8 +113,7 @@ Tensor aggregate(const Tensor& given, const Tensor& ids, const Tensor& sort, Sym
   const at::DimVector order = weights ? heads_first(op, *weights, given, members) : at::DimVector();
   const bool permutes = !std::is_sorted(order.begin(), order.end());
   const Tensor values = permutes ? given.permute(order) : given;
-  const Tensor by_head =
-      weights ? as_rows(weights->to(accumulator_of(given.scalar_type()))).squeeze(0) : Tensor();
+  const Tensor by_head = weights ? by_member_and_head(*weights, given) : Tensor();
 
   Edges edges{on_device_of(op, "groups", ids, sort, values)};
   if (index)
@@ -185,7 +191,7 @@ Tensor softmax(const Tensor& scores, const Tensor& ids, const Tensor& sort, SymI
   const char* op = "segment_softmax";
   check_real(op, "scores", scores);
   check_has_rows(op, "scores", scores, ids.sym_numel());
-  const Tensor wide = as_rows(scores.to(accumulator_of(scores.scalar_type()))).squeeze(0);
+  const Tensor wide = by_member_and_head(scores, scores);
   const Tensor result = segment_softmax(wide, on_device_of(op, "groups", ids, sort, scores), size);
   // Autograd has saved the result, and only a true view lets it notice a write.
   return result.to(scores.scalar_type()).view_symint(scores.sym_sizes());
