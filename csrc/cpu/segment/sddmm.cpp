@@ -10,6 +10,19 @@ int64_t end_of(const job::Ends& ends, const Job& job, int64_t position) {
   return ends.rows[ends.are_sorted ? position : job.order[position]];
 }
 
+// The order of the additions is fixed, and compilers make vectors of it.
+template <class F>
+F sum_of(const F* numbers, int n) {
+  constexpr int kLanes = 4;
+  F sums[kLanes] = {}, rest = 0;
+  for (; n >= kLanes; n -= kLanes, numbers += kLanes) {
+#pragma omp simd
+    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += numbers[lane];
+  }
+  for (int c = 0; c < n; ++c) rest += numbers[c];
+  return (sums[0] + sums[2]) + (sums[1] + sums[3]) + rest;
+}
+
 template <class F>
 void visit(const Job& job, int64_t o, int64_t position) {
   const job::Terms& terms = job.terms;
@@ -25,7 +38,7 @@ void visit(const Job& job, int64_t o, int64_t position) {
     std::fill_n(dots, terms.heads * parts, 0);
     if (source == kNoRow) return;
   }
-  for_each_tile_of_a_head(terms, o, [&](const Columns& at) {
+  for_each_tile(terms, o, /*joins_heads=*/true, [&](const Columns& at) {
     TermMaker<F> maker(terms, at);
     if (job.form == Job::kTerms) {
       return narrow(terms.type, maker.term(member, group, source), at.n, job.output,
@@ -42,10 +55,8 @@ void visit(const Job& job, int64_t o, int64_t position) {
     const F* values = maker.row(terms.values, source, value_buffer);
     for (int c = 0; c < at.n; ++c) buffer[c] = values[c] * factors[c];
     const F* products = maker.sloped(buffer, member, group, source);
-    F dot = 0;
-#pragma omp simd reduction(+ : dot)
-    for (int c = 0; c < at.n; ++c) dot += products[c];
-    dots[at.head * parts + (at.first - at.head * width) / Job::kPartWidth] += dot;
+    F* dot = dots + at.head * parts + (at.first - at.head * width) / Job::kPartWidth;
+    for (int c = 0; c < at.n; c += at.head_width) *dot++ += sum_of(products + c, at.head_width);
   });
 }
 
@@ -54,7 +65,7 @@ void write_relu_mask(const job::ReluMask& job, int64_t member) {
   const job::Terms& terms = job.terms;
   const int64_t ahead = lesser(member + tuning::kRowsAhead, job.members - 1);
   prefetch_row(terms.slopes.right, terms, 0, terms.sources.rows[ahead]);
-  for_each_tile_of_a_head(terms, 0, [&](const Columns& at) {
+  for_each_tile(terms, 0, /*joins_heads=*/true, [&](const Columns& at) {
     TermMaker<F> maker(terms, at);
     const F* rectified = maker.term(member, 0, terms.sources.rows[member]);
     alignas(64) uint8_t flags[kTile + 8];

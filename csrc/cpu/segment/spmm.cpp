@@ -25,16 +25,16 @@ class Reducer {
       : job_(job), terms_(job.terms), o_(o), size_(size_of(job.terms.type)) {}
 
   void operator()(const Segment& segment) {
-    for_each_tile_of_a_head(terms_, o_, [&](const Columns& columns) {
-      head_ = columns.head, first_ = columns.first, n_ = columns.n;
+    // A fold takes one weight a row, but sloped terms come to it weighed.
+    for_each_tile(terms_, o_, /*joins_heads=*/terms_.slopes.kind, [&](const Columns& columns) {
+      at_ = columns;
       reduce_tile(segment);
     });
   }
 
  private:
-  // Columns [first_, first_ + n_).
   void reduce_tile(Segment segment) {
-    const int64_t start = (o_ * job_.segments.rows + segment.row) * terms_.inner + first_;
+    const int64_t start = (o_ * job_.segments.rows + segment.row) * terms_.inner + at_.first;
     const int64_t begin = segment.begin, length = segment.length();
     state_ = must_narrow_ ? buffer_ : static_cast<F*>(job_.output) + start;
     const HeadAndTail members = segment.climb(job_.levels > 0, job_.segments.block_span);
@@ -49,15 +49,15 @@ class Reducer {
       blocks /= kFanOut;
       const HeadAndTail ends = segment.climb(height < job_.levels, job_.segments.block_span);
       for (int i = 0; i < ends.count; ++i)
-        rows_[i] = level + (o_ * blocks + ends[i]) * terms_.inner + first_;
+        rows_[i] = level + (o_ * blocks + ends[i]) * terms_.inner + at_.first;
       fold(kAccumulator, nullptr, ends.count, /*is_first=*/false);
       level += terms_.outer * blocks * terms_.inner;
     }
 
     if (job_.reduction == Reduction::kMean) {
-      for (int c = 0; c < n_; ++c) state_[c] = mean_of(state_[c], length + job_.includes_base);
+      for (int c = 0; c < at_.n; ++c) state_[c] = mean_of(state_[c], length + job_.includes_base);
     }
-    if (must_narrow_) narrow(terms_.type, state_, n_, job_.output, start);
+    if (must_narrow_) narrow(terms_.type, state_, at_.n, job_.output, start);
   }
 
   static constexpr Number kAccumulator = std::is_integral_v<F> ? Number::kInt64
@@ -65,7 +65,7 @@ class Reducer {
                                                                : Number::kDouble;
 
   void fold(Number type, const F* weights, int count, bool is_first) {
-    folds_[static_cast<int>(type)](job_.reduction, rows_, weights, count, n_, is_first, state_);
+    folds_[static_cast<int>(type)](job_.reduction, rows_, weights, count, at_.n, is_first, state_);
   }
 
   // Points rows_ at the members' values, and prefetches those of the members that follow.
@@ -73,9 +73,9 @@ class Reducer {
   void find_rows(const HeadAndTail ends, Order order, Sources sources) {
     constexpr bool kHasOrder = std::is_pointer_v<Order>, kHasSources = std::is_pointer_v<Sources>;
     const char* values = static_cast<const char*>(terms_.values.data);
-    const int64_t origin = (terms_.values.start(o_, 0) + first_) * size_,
+    const int64_t origin = (terms_.values.start(o_, 0) + at_.first) * size_,
                   stride = terms_.values.row_stride * size_, last = job_.segments.members - 1;
-    const int ahead_bytes = lesser<int>(n_ * size_, tuning::kRowStartBytes);
+    const int ahead_bytes = lesser<int>(at_.n * size_, tuning::kRowStartBytes);
     const auto find = [&](int i, int64_t k) {
       const int64_t source = sources[order[k]];
       rows_[i] = kHasSources && source == kNoRow ? static_cast<const void*>(kZeros)
@@ -101,7 +101,7 @@ class Reducer {
       with_entries(terms_.sources.rows, [&](auto sources) { find_rows(ends, order, sources); });
     });
     for (int i = 0; i < count && terms_.weights.data; ++i)
-      weights_[i] = rows_[i] == kZeros ? 1 : terms_.weights.of<F>(order[ends[i]], head_);
+      weights_[i] = rows_[i] == kZeros ? 1 : terms_.weights.of<F>(order[ends[i]], at_.head);
     rows_[ends.count] = base, weights_[ends.count] = 1;
     fold(terms_.type, terms_.weights.data ? weights_ : nullptr, ends.count + (base != nullptr),
          /*is_first=*/true);
@@ -109,12 +109,12 @@ class Reducer {
 
   __attribute__((noinline)) void take_sloped(const HeadAndTail& ends, int64_t group,
                                              const void* base) {
-    TermMaker<F> maker(terms_, {o_, head_, first_, n_});
+    TermMaker<F> maker(terms_, at_);
     rows_[0] = base;
     fold(terms_.type, nullptr, base != nullptr, /*is_first=*/true);
     for (int i = 0; i < ends.count; ++i) {
       const int64_t member = job_.segments.order[ends[i]];
-      if (first_ == 0)
+      if (at_.first == 0)
         prefetch_term(lesser(ends[i] + tuning::kRowsAhead, job_.segments.members - 1));
       rows_[0] = maker.term(member, group, terms_.sources.rows[member]);
       fold(kAccumulator, nullptr, 1, /*is_first=*/false);
@@ -134,8 +134,7 @@ class Reducer {
   const int64_t o_;
   const int size_;
   const bool must_narrow_ = !job_.writes_accumulators && size_ != sizeof(F);
-  int64_t head_, first_;
-  int n_;
+  Columns at_;
   const std::array<Fold, 6>& folds_ = simd().fold;
   const void* rows_[kMostEntries];
   F weights_[kMostEntries];

@@ -1,4 +1,4 @@
-// The terms of SpMM and SDDMM, a tile of one head's columns at a time.
+// The terms of SpMM and SDDMM, a tile of columns at a time.
 #pragma once
 
 #include "../numbers.h"
@@ -6,18 +6,21 @@
 
 namespace torchmask::cpu {
 
-// Columns [first, first + n) of outer row `o`, which lie in one head.
+// Columns [first, first + n) of outer row `o`: whole heads from `head` on, or a part of that one.
 struct Columns {
   int64_t o, head, first;
-  int n;
+  int n, head_width;  // The second is `n` for a part.
 };
 
 template <class Body>
-void for_each_tile_of_a_head(const job::Terms& terms, int64_t o, const Body& body) {
+void for_each_tile(const job::Terms& terms, int64_t o, bool joins_heads, const Body& body) {
   const int64_t width = terms.head_width();
-  for (int64_t head = 0; head < terms.heads; ++head) {
-    for (int64_t done = 0; done < width; done += kTile)
-      body(Columns{o, head, head * width + done, overlap(done, kTile, width)});
+  const int64_t step = joins_heads && width < kTile ? kTile / width : 1;
+  for (int64_t head = 0; head < terms.heads; head += step) {
+    for (int64_t done = 0; done < width; done += kTile) {
+      const int part = overlap(done, kTile, width);
+      body(Columns{o, head, head * width + done, part * overlap(head, step, terms.heads), part});
+    }
   }
 }
 
@@ -37,11 +40,8 @@ class TermMaker {
 
   const F* term(int64_t member, int64_t group, int64_t source) {
     const F* values = row(terms_.values, source, term_);
-    if (terms_.weights.data && source != kNoRow) {
-      const F weight = terms_.weights.of<F>(member, at_.head);
-      for (int c = 0; c < at_.n; ++c) term_[c] = times(values[c], weight);
-      values = term_;
-    }
+    if (terms_.weights.data && source != kNoRow)
+      values = weigh(values, terms_.weights, member, term_);
     if (terms_.counts_ties) std::fill_n(term_, at_.n, 1);
     return sloped(values, member, group, source);
   }
@@ -59,6 +59,16 @@ class TermMaker {
   }
 
  private:
+  const F* weigh(const F* values, const job::Weights& weights, int64_t member, F* products) const {
+    int64_t head = at_.head;
+    for (int first = 0; first < at_.n; first += at_.head_width) {
+      const F weight = weights.of<F>(member, head++);
+#pragma omp simd
+      for (int c = first; c < first + at_.head_width; ++c) products[c] = times(values[c], weight);
+    }
+    return products;
+  }
+
   __attribute__((noinline)) const F* apply_slopes(const F* values, int64_t member, int64_t group,
                                                   int64_t source) {
     const job::Slopes slopes = terms_.slopes;
@@ -69,12 +79,10 @@ class TermMaker {
     const F *left = row(slopes.left, reads_left ? left_row : kNoRow, left_buffer),
             *right = row(slopes.right, source, right_buffer);
     if (slopes.weights.data && source != kNoRow) {  // Round all the products at once.
-      const F weight = slopes.weights.of<F>(member, at_.head);
       const bool is_right = slopes.kind == slopes.kTiesOfGroup;
       const F*& factor = is_right ? right : left;
       F* products = is_right ? right_buffer : left_buffer;
-      for (int c = 0; c < at_.n; ++c) products[c] = times(factor[c], weight);
-      narrow(terms_.type, products, at_.n, rounded, 0);
+      narrow(terms_.type, weigh(factor, slopes.weights, member, products), at_.n, rounded, 0);
       factor = widen(terms_.type, rounded, 0, at_.n, products);
     }
     alignas(64) uint8_t flags[kTile + 8];
