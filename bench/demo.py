@@ -1,22 +1,94 @@
-"""Runs every op beside torch's, then trains a small transformer stock and routed."""
+"""Times a training step of four programs, stock and patched, and then single ops beside torch's."""
 
 import copy
-import statistics
-import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+import transformers
+from torch import Tensor
 
 import torchmask as tm
-from bench import measure, writing
+from bench import graphs, measure, models, tokens, writing
 from bench import workloads as w
+from bench.measure import Call
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ON_GPU = DEVICE == "cuda"
+
+
+class Program(NamedTuple):
+    name: str
+    model: Any
+    loss: Callable[[Any], Tensor]  # Of that model, or of a copy.
+    options: dict[str, bool]
+
+
+def programs() -> Iterator[Program]:
+    scale = 8 if ON_GPU else 1
+
+    def loss_on(batch: tokens.Batch) -> Callable[[Any], Tensor]:
+        batch = {name: tensor.to(DEVICE) for name, tensor in batch.items()}
+        return lambda model: model(**batch).loss
+
+    batch, _ = tokens.Rows(8 * scale, median=40, cap=128, needed=0.4).draw()
+    batch["labels"] = batch["input_ids"][:, 0] % 2
+    yield Program("MiniLM, 60% padding", tokens.minilm(), loss_on(batch), {"skip_padding": True})
+
+    batch, _ = tokens.Rows(8 * scale, median=50, cap=128, needed=0.28, prompt=150, group=8).draw()
+    batch["input_ids"] %= 8000
+    batch["labels"] = batch["input_ids"].masked_fill(batch["labels"] < 0, -100)
+    llama = transformers.LlamaForCausalLM(models.small_llama_config())
+    yield Program(
+        "Llama with LoRA, 8 rows a prompt",
+        models.with_lora(llama, torch.float32),
+        loss_on(batch),
+        {"share_prefixes": True, "skip_ignored_labels": True},
+    )
+
+    graph = graphs.make_graph(8_000 * scale, 128_000 * scale, DEVICE)
+    for name in ("GraphSAGE", "GAT"):
+        net = graphs.make_net(name, DEVICE)
+        yield Program(f"{name}, 16 edges a node", net, lambda net: net(*graph).square().mean(), {})
+
+
+def gradient(model: Any, loss: Callable[[Any], Tensor]) -> Tensor:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.cat([each.flatten() for each in torch.autograd.grad(loss(model), trained)])
+
+
+def print_header(title: str) -> None:
+    print(f"\n{title}\n")
+    print(f"{'':34} {'time, ms':^26} {'peak memory, MiB':^19}")
+    print(f"{'':34} {'stock':>8} {'ours':>8} {'speedup':>8} {'stock':>9} {'ours':>9}")
+
+
+def print_race(name: str, stock: Call, ours: Call, rounds: int, remark: str = "") -> None:
+    times = measure.median_times({"stock": stock, "ours": ours}, DEVICE, rounds=rounds)
+    before, after = times["stock"] / 1e3, times["ours"] / 1e3
+    peaks = (measure.peak_and_kept(call, DEVICE)[0] / 2**20 for call in (stock, ours))
+    print(
+        f"{name:34} {before:8.2f} {after:8.2f} {before / after:7.1f}x",
+        *(f"{peak:9.0f}" for peak in peaks),
+        remark,
+        flush=True,
+    )
+
+
+def compare_programs() -> None:
+    print_header(
+        "A forward and a backward pass, eager and in float32, before and after one line.\n"
+        "Each patched model must first give stock's gradients, with dropout off."
+    )
+    for name, stock, loss, options in programs():
+        ours = copy.deepcopy(stock.to(DEVICE))
+        tm.patch(ours, **options)
+        expected, found = (gradient(model.eval(), loss) for model in (stock, ours))
+        assert (found - expected).norm() < 1e-3 * expected.norm(), f"{name} differs from stock"
+        line = ", ".join(["model", *(f"{option}=True" for option in options)])
+        before, after = (partial(gradient, model.train(), loss) for model in (stock, ours))
+        print_race(name, before, after, rounds=3, remark=f"  tm.patch({line})")
 
 
 def compare_ops() -> None:
@@ -50,106 +122,15 @@ def compare_ops() -> None:
         "gather, with backward": partial(writing.gather_patches, DEVICE, n >> 18, True),
         "masked_put_, adding": partial(writing.masked_put, DEVICE, (n,), dtype, True),
     }
-    print(f"\nEach op on {n:,} elements. Every result is checked before it is timed.\n")
-    print(f"{'':30} {'time, ms':^26} {'peak memory, MiB':^19}")
-    print(f"{'':30} {'torch':>8} {'ours':>8} {'speedup':>8} {'torch':>9} {'ours':>9}")
+    print_header(f"Single ops on {n:,} elements. Each result is checked before it is timed.")
     for name, make in ops.items():
         workload = make()
         workload.verify()
-        calls = {"torch": workload.peers["stock"], "ours": workload.ours}
-        theirs, ours = measure.median_times(calls, DEVICE, rounds=7).values()
-        peaks = (measure.peak_and_kept(call, DEVICE)[0] / 2**20 for call in calls.values())
-        print(
-            f"{name:30} {theirs / 1e3:8.2f} {ours / 1e3:8.2f} {theirs / ours:7.1f}x",
-            *(f"{peak:9.0f}" for peak in peaks),
-            flush=True,
-        )
-
-
-class Block(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.to_heads = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
-        self.from_heads = nn.Sequential(nn.Linear(width, width), nn.Dropout(0.1))
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width),
-            nn.Linear(width, 4 * width),
-            nn.GELU(),
-            nn.Dropout(0.1),
-            nn.Linear(4 * width, width),
-            nn.Dropout(0.1),
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        query, key, value = self.to_heads(x).unflatten(2, (3, -1, 32)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.from_heads(attended.transpose(1, 2).flatten(2))
-        result: Tensor = x + self.mlp(x)
-        return result
-
-
-class ByteTransformer(nn.Module):
-    def __init__(self, width: int, layers: int, context: int) -> None:
-        super().__init__()
-        self.bytes = nn.Embedding(256, width)
-        self.places = nn.Parameter(torch.zeros(context, width))
-        blocks = (Block(width) for _ in range(layers))
-        self.layers = nn.Sequential(*blocks, nn.LayerNorm(width), nn.Linear(width, 256))
-
-    def forward(self, text: Tensor) -> Tensor:
-        """The loss of predicting each byte from those before it."""
-        logits = self.layers(self.bytes(text[:, :-1]) + self.places)
-        return F.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())
-
-
-def train() -> None:
-    width, layers, context, batch, steps = (
-        (384, 4, 256, 64, 200) if ON_GPU else (128, 2, 64, 16, 150)
-    )
-    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    text = torch.frombuffer(bytearray(b"".join(map(Path.read_bytes, sources))), dtype=torch.uint8)
-    windows = text.to(DEVICE).unfold(0, context + 1, 1)
-    initial = ByteTransformer(width, layers, context).to(DEVICE)
-    picks = torch.randint(len(windows), (steps, batch), device=DEVICE)
-
-    def run() -> dict[str, float]:
-        model, losses = copy.deepcopy(initial), []
-        optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
-
-        def step(sample: Tensor) -> None:
-            loss = model(sample)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-
-        times = [measure.wall_clock(partial(step, windows[pick].long()), DEVICE) for pick in picks]
-        saved = measure.saved_bytes(
-            partial(model, windows[picks[0]].long()), list(model.parameters())
-        )
-        return {
-            **{
-                f"loss to step {n} of {steps}": statistics.mean(losses[n - 25 : n])
-                for n in range(25, steps + 1, 25)
-            },
-            "step time, ms": statistics.median(times) / 1e3,
-            "saved activations, MiB": saved / 2**20,
-        }
-
-    print(f"\nTraining a {layers}-layer transformer on {len(text):,} bytes of Python's library.")
-    print(
-        "Both columns run the same code, ours after torchmask.enable(dropout=True).\n", flush=True
-    )
-    stock = run()
-    tm.enable(dropout=True)
-    print(f"{'':30} {'torch':>9} {'ours':>9}")
-    for label, ours in run().items():
-        print(f"{label:30} {stock[label]:9.3f} {ours:9.3f}")
-    print("\nRouted:", ", ".join(name for name, (routed, _) in tm.route_counts().items() if routed))
+        print_race(name, workload.peers["stock"], workload.ours, rounds=5)
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
     print(f"torchmask {tm.__version__} on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}")
+    compare_programs()
     compare_ops()
-    train()
+    print("\ndocs/performance.md has larger programs, and torch.compile beside them.")

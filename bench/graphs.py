@@ -27,7 +27,7 @@ _GRAPHS: dict[str, dict[str, tuple[int, int, float | None]]] = {
 }
 
 
-def _net(name: str, device: str) -> Any:
+def make_net(name: str, device: str) -> Any:
     from torch_geometric import nn
 
     class Transformer(nn.GraphSAGE):
@@ -48,7 +48,7 @@ def _patched(model: Any) -> Any:
     return model
 
 
-def _graph(nodes: int, edges: int, device: str) -> tuple[Tensor, Tensor]:
+def make_graph(nodes: int, edges: int, device: str) -> tuple[Tensor, Tensor]:
     """The degrees are skewed: of 500,000 nodes, the first has one edge in 80."""
     edge_index = torch.randint(nodes, (2, edges), device=device)
     edge_index[1] = (nodes * torch.rand(edges, device=device) ** 3).clamp_(max=nodes - 1)
@@ -65,7 +65,7 @@ def _compare(name: str, graph: str, device: str, compiles: bool) -> Row:
 
     torch.compiler.reset()
     nodes, edges, most = _GRAPHS[device][graph]
-    stock, (x, edge_index) = _net(name, device), _graph(nodes, edges, device)
+    stock, (x, edge_index) = make_net(name, device), make_graph(nodes, edges, device)
     ours = _patched(stock)
     with torch.no_grad():
         expected = stock.eval()(x, edge_index)
@@ -100,7 +100,7 @@ def _most_edges(model: Any) -> int:
         edges = (fits * fails) ** 0.5
         torch.cuda.empty_cache()
         try:
-            _step(model, *_graph(int(edges / 16), int(edges), "cuda"))
+            _step(model, *make_graph(int(edges / 16), int(edges), "cuda"))
             fits = edges
         except torch.OutOfMemoryError:
             fails = edges
@@ -109,7 +109,7 @@ def _most_edges(model: Any) -> int:
 
 def _largest(name: str, compiles: bool) -> Row:
     torch.compiler.reset()
-    stock = _net(name, "cuda")
+    stock = make_net(name, "cuda")
     compiled = {"compiled": torch.compile(stock, dynamic=True)} if compiles else {}
     models = {"stock": stock, **compiled, "ours": _patched(stock)}
     found = {name: _most_edges(model) for name, model in models.items()}

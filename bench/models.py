@@ -36,6 +36,20 @@ def llama_config() -> Any:
     )
 
 
+def small_llama_config() -> Any:
+    """For a CPU."""
+    import transformers
+
+    return transformers.LlamaConfig(
+        num_hidden_layers=4,
+        hidden_size=256,
+        intermediate_size=704,
+        num_attention_heads=4,
+        vocab_size=8000,
+        use_cache=False,
+    )
+
+
 def llama() -> Any:
     import transformers
 

@@ -68,7 +68,7 @@ def _classifier(**sizes: int) -> Any:
     return transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))
 
 
-_minilm = partial(_classifier, hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
+minilm = partial(_classifier, hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
 
 
 def llama(p: float = 0, quantised: bool = False) -> Any:
@@ -163,7 +163,7 @@ _ON_GPU = {
     "BERT-base, 32 short rows": Setup(
         _classifier, Rows(32, 24, 128, 0.34), 1.03, "stock", compiles=False
     ),
-    "MiniLM-L6, inference": Setup(_minilm, Rows(512, 80, 256, 0.38), 1.2, trains=False),
+    "MiniLM-L6, inference": Setup(minilm, Rows(512, 80, 256, 0.38), 1.2, trains=False),
     "Llama, 8 rows": Setup(llama, Rows(8, 500, 2048, 0.45, 200), 0.7),
     "Llama, pairs": Setup(llama, Rows(8, 250, 1024, 0.53, 600, group=2), 0.75),
     "Llama, groups of 8": Setup(llama, Rows(16, 200, 512, 0.26, 600, group=8), 1.0),
@@ -174,7 +174,7 @@ _ON_GPU = {
         llama, Rows(4, 512, 512, 1, sigma=0), 1.02, "unpacked", compiles=False
     ),
 }
-_ON_CPU = {"MiniLM-L6, fine-tuned": Setup(_minilm, Rows(16, 80, 256, 0.4), 1.25, compiles=False)}
+_ON_CPU = {"MiniLM-L6, fine-tuned": Setup(minilm, Rows(16, 80, 256, 0.4), 1.25, compiles=False)}
 
 
 def runs(device: str, compiles: bool) -> Iterator[tuple[str, Callable[[], Row]]]:

@@ -16,13 +16,19 @@ _CONTESTANTS = {
     "stock": ([], "random"),
     "stock, sorted by length": ([], "group_by_length"),
     "`run --skip-padding`": (_RUN, "random"),
+    "`run --skip-padding`, sorted by length": (_RUN, "group_by_length"),
 }
+# The model, the number of examples, and the size of a batch.
+_SIZES = {"cuda": (models.llama_config, 1280, 32), "cpu": (models.small_llama_config, 256, 8)}
 
 
-def _train(launcher: list[str], sampling: str) -> Row:
+def _train(device: str, launcher: list[str], sampling: str) -> Row:
+    config, examples, batch = _SIZES[device]
     with tempfile.TemporaryDirectory() as folder:
-        models.llama_config().save_pretrained(folder)
-        command = [sys.executable, *launcher, "-m", "bench.sft", folder, sampling]
+        config().save_pretrained(folder)
+        options = {"device": device, "sampling": sampling, "examples": examples, "batch": batch}
+        flags = (f"--{name}={value}" for name, value in options.items())
+        command = [sys.executable, *launcher, "-m", "bench.sft", folder, *flags]
         start = time.perf_counter()
         output = subprocess.check_output(command, text=True)
     row: Row = json.loads(output.splitlines()[-1])
@@ -30,8 +36,8 @@ def _train(launcher: list[str], sampling: str) -> Row:
 
 
 def runs(device: str) -> Iterator[tuple[str, Callable[[], Row]]]:
-    for name, contestant in _CONTESTANTS.items() if device == "cuda" else ():
-        yield name, partial(_train, *contestant)
+    for name, contestant in _CONTESTANTS.items():
+        yield name, partial(_train, device, *contestant)
 
 
 def describe(row: Row) -> str:

@@ -28,6 +28,17 @@ def _rows_touched(ids: Tensor, size: int) -> int:
     return int(ids.bincount(minlength=size).count_nonzero())
 
 
+def _csr(rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> Tensor:
+    """The matrix that counts those pairs. Its indices are int32, which cuSPARSE reads faster."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # CSR is in beta.
+        ones = torch.ones_like(rows, dtype=FP32)
+        coo = torch.sparse_coo_tensor(torch.stack([rows, columns]), ones, shape)
+        matrix = coo.coalesce().to_sparse_csr()
+        narrow = matrix.crow_indices().int(), matrix.col_indices().int()
+        return torch.sparse_csr_tensor(*narrow, matrix.values(), shape)
+
+
 def index_add(
     device: str, kind: str, count: int, size: int, width: int, dtype: torch.dtype
 ) -> Workload:
@@ -72,7 +83,13 @@ def aggregate(
         "ours": lambda values: tm.aggregate(values, groups, reduce),
         "stock": stock,
         "expected": lambda values: stock(values.float()),
-    }
+    } | w.compiled_peer(stock, device)
+    if reduce == "sum" and kind != "Zipf":  # It goes down the commonest id's rows one by one.
+        forwards["index_put"] = lambda values: values.new_zeros(size, 128).index_put_(
+            (ids,), values, accumulate=True
+        )
+    if reduce == "sum" and dtype == FP32:  # Like the Groups, the matrix is made before.
+        forwards["csr"] = _csr(ids, torch.arange(count, device=device), (size, count)).mm
     least = values.nbytes + size * values[0].nbytes + ids.nbytes
     return w.workload_of(w.calls_of(forwards, (values,)), least, _TOLERANCE[dtype])
 
@@ -102,21 +119,13 @@ def message_passing(device: str, kind: str, edges: int, nodes: int) -> Workload:
         random_data((nodes, 128), FP32, device),
     )
 
-    def csr(rows: Tensor, columns: Tensor) -> Tensor:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # CSR is in beta.
-            coo = torch.sparse_coo_tensor(
-                torch.stack([rows, columns]), x.new_ones(edges), (nodes, nodes)
-            )
-            matrix = coo.coalesce().to_sparse_csr()
-            narrow = matrix.crow_indices().int(), matrix.col_indices().int()
-            return torch.sparse_csr_tensor(*narrow, matrix.values(), matrix.shape)
-
     forwards: Forwards = {
         "ours": lambda x: tm.aggregate(x, by_target, index=by_source),
         "stock": lambda x: torch.zeros_like(x).index_add_(0, targets, x.index_select(0, sources)),
     }
-    forward, backward = csr(targets, sources), csr(sources, targets)
+    forward, backward = (
+        _csr(*ends, (nodes, nodes)) for ends in [(targets, sources), (sources, targets)]
+    )
     calls = w.calls_of(forwards, (x,), grad) | {
         "csr": lambda: (forward @ x.detach(), backward @ grad)
     }

@@ -1,4 +1,4 @@
-"""Dropout, mask and gather ops for PyTorch that run at the speed of memory.
+"""Kernels for dropout, masks, LoRA, gathers and scatters, which `patch` brings to whole models.
 
 Importing this compiles nothing. The first call on a device builds that device's library.
 """
