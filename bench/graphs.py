@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import torchmask as tm
-from bench import measure
+from bench import measure, tables
 from bench.case import Row
 
 # The most time that a patched net may take on the large graph, over that of its best peer.
@@ -125,12 +125,6 @@ def runs(device: str, compiles: bool) -> Iterator[tuple[str, Callable[[], Row]]]
 
 
 def describe(row: Row) -> str:
-    return "; ".join(f"{name} {cell}" for name, cell in cells(row).items())
-
-
-def cells(row: Row) -> dict[str, str]:
     if "million_edges" in row:
-        return {name: f"{edges}M" for name, edges in row["million_edges"].items()}
-    return {
-        n: f"{ms:.1f} ms, {row['peak_bytes'][n] / 2**30:.2f} GiB" for n, ms in row["ms"].items()
-    }
+        return "; ".join(f"{name} {edges}M" for name, edges in row["million_edges"].items())
+    return "; ".join(f"{name} {tables.step(row, name)}" for name in row["ms"])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import torchmask as tm
-from bench import measure, models
+from bench import measure, models, tables
 from bench.case import Row
 
 Batch = dict[str, Tensor]
@@ -183,7 +183,5 @@ def runs(device: str, compiles: bool) -> Iterator[tuple[str, Callable[[], Row]]]
 
 
 def describe(row: Row) -> str:
-    figures = (
-        f"{n} {ms} ms, {row['peak_bytes'][n] / 2**30:.1f} GiB" for n, ms in row["ms"].items()
-    )
+    figures = (f"{name} {tables.step(row, name)}" for name in row["ms"])
     return f"needed {row['needed']}; {'; '.join(figures)}"

@@ -54,13 +54,19 @@ def test_the_reference_names_everything_public():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
 def test_the_figures_are_those_of_the_stored_results(tmp_path):
-    for folder in ("docs", "bench/results"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    report.write(tmp_path / "bench/results", tmp_path / "docs")
-    for name in ("docs/performance.md", "docs/chart.svg", "bench/results/README.md"):
+    written = [*report.PAGES, report.CHART]
+    for name in written:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
+    report.write(ROOT / "bench/results", tmp_path)
+    for name in written:
         assert (tmp_path / name).read_text() == (ROOT / name).read_text()
