@@ -48,10 +48,16 @@ else:
 
     config = transformers.LlamaConfig(**sizes, eos_token_id=1)
     transformers.LlamaForCausalLM(config).save_pretrained("model")
-    columns = {"completion": good} if sys.argv[1] == "SFT" else {"chosen": good, "rejected": bad}
-    trainer = getattr(trl, sys.argv[1] + "Trainer")(
+    kind = sys.argv[1]
+    columns = {"SFT": {"completion": good}, "DPO": {"chosen": good, "rejected": bad}}.get(kind, {})
+    rewards = {}
+    if kind == "GRPO":  # Each batch has prompts of several lengths, which it pads on the left.
+        settings |= dict(num_generations=2, max_completion_length=6)
+        rewards["reward_funcs"] = lambda completions, **_: [sum(map(ord, c)) for c in completions]
+    trainer = getattr(trl, kind + "Trainer")(
+        **rewards,
         model=transformers.AutoModelForCausalLM.from_pretrained("model"),
-        args=getattr(trl, sys.argv[1] + "Config")(**settings),
+        args=getattr(trl, kind + "Config")(**settings),
         train_dataset=datasets.Dataset.from_dict({"prompt": prompts, **columns}),
         processing_class=tokenizer,
         peft_config=peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM"),
@@ -115,11 +121,12 @@ def report_if_like_stock(folder, program, before, *after):
     return report
 
 
-@pytest.mark.parametrize("kind", ["SFT", "DPO", "sentences"])
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO", "sentences"])
 def test_a_trainer(tmp_path, kind):
     pytest.importorskip("trl")
     report = report_if_like_stock(tmp_path, TRAINER, [*RUN, "--share-prefixes"], kind)
     assert re.search(r"torchmask: skipped [3-9]\d% of", report), report
+    assert "on every position" not in report
     assert ("torchmask: fused 7 LoRA layers" in report) == (kind != "sentences")
 
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import functools
 import pickle
 import tracemalloc
 import types
@@ -11,6 +12,8 @@ import peft
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from support import assert_same, run_python
 from tiny_models import (
     LAYOUTS,
@@ -434,18 +437,65 @@ def test_inputs_that_change_between_the_head_model_and_its_body(device, name, ch
         assert compare(model, stock, padded_batch("right", device))[0] == []
 
 
-def test_a_body_that_runs_without_its_language_head(device):
-    def as_a_trainer_does(self, labels, **inputs):
-        logits = self.lm_head(self.model(**inputs).last_hidden_state)
-        return CausalLMOutput(self.loss_function(logits, labels, self.config.vocab_size))
+def as_a_trainer_does(self, labels, **inputs):
+    logits = self.lm_head(self.model(**inputs).last_hidden_state)
+    return CausalLMOutput(self.loss_function(logits, labels, self.config.vocab_size))
 
+
+def with_a_label_after_padding(device):
+    batch = padded_batch("left", device)
+    return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+
+
+@pytest.mark.parametrize("replaced", ["before patch", "after patch"])
+def test_a_forward_that_a_trainer_replaces(device, replaced):
+    model = model_named(LLAMA, device)
+    models = [model] if replaced == "before patch" else with_and_without(model)
+    for each in models:
+        each.forward = types.MethodType(as_a_trainer_does, each)
+    model, stock = with_and_without(model) if replaced == "before patch" else models
+
+    assert compare(model, stock, padded_batch("left", device))[0]
+    assert compare(copy.deepcopy(model), stock, padded_batch("left", device))[0]
+    assert_runs_as_stock(
+        "reads a padded position", model, stock, with_a_label_after_padding(device)
+    )
+    tm.unpatch(model)
+    assert model.forward == types.MethodType(as_a_trainer_does, model)
+
+
+def test_a_body_that_runs_without_its_language_head(device):
     model, stock = with_and_without(model_named(LLAMA, device))
     for each in (model, stock):
-        each.forward = types.MethodType(as_a_trainer_does, each)
+        each.forward = functools.partial(as_a_trainer_does, each)
     assert compare(model, stock, padded_batch("right", device))[0]
-    batch = padded_batch("left", device)
-    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    assert_runs_as_stock("without its head model", model, stock, batch)
+    assert_runs_as_stock("without its head model", model, stock, with_a_label_after_padding(device))
+
+
+@pytest.mark.parametrize("part", ["", "model"])
+def test_a_forward_that_was_hidden_before_patch(part):
+    model = model_named(LLAMA)
+    model.get_submodule(part).forward = functools.partial(model.get_submodule(part).forward)
+    with pytest.warns(UserWarning, match="cannot see into"):
+        assert tm.patch(model, skip_padding=True) == []
+
+
+@pytest.mark.parametrize("prepared", ["before patch", "after patch"])
+def test_accelerates_mixed_precision(prepared):
+    model, batch = model_named(LLAMA), padded_batch("left")
+    AcceleratorState._reset_state(reset_partial_state=True)
+    try:
+        accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+        expected = accelerator.prepare(copy.deepcopy(model))(**batch).loss
+        steps = [accelerator.prepare, functools.partial(tm.patch, skip_padding=True)]
+        for step in steps if prepared == "before patch" else reversed(steps):
+            step(model)
+        with tokens_run() as counts:
+            torch.testing.assert_close(model(**batch).loss, expected, rtol=1e-2, atol=0)
+            accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**batch)
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    assert counts == [batch["attention_mask"].sum()] * 2
 
 
 def test_causal_layers_under_a_mask_that_looks_ahead(device, monkeypatch):

@@ -120,6 +120,27 @@ def test_trl(tokenizer, settings, kind, lora, tmp_path):
         assert max(counts) <= max(map(len, PROMPTS)) + 4 * 6
 
 
+@pytest.mark.parametrize("kind", ["DPO", "GRPO"])
+def test_trl_in_mixed_precision_with_a_reference_model(tokenizer, settings, kind, tmp_path):
+    """The trainer has by then given that model to accelerate."""
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    llama().save_pretrained(tmp_path / "model")
+    grpo = {"num_generations": 2, "max_completion_length": 6, "beta": 0.1} if kind == "GRPO" else {}
+    trainer = getattr(trl, f"{kind}Trainer")(
+        model=str(tmp_path / "model"),
+        args=getattr(trl, f"{kind}Config")(**settings | {"bf16": True}, **grpo),
+        train_dataset=datasets.Dataset.from_dict(
+            {"prompt": PROMPTS, "chosen": GOOD, "rejected": BAD}
+        ),
+        processing_class=tokenizer,
+        **{"reward_funcs": rewarding_variety} if kind == "GRPO" else {},
+    )
+    tm.patch(trainer.ref_model, share_prefixes=True)
+    with tokens_run() as counts:
+        trainer.train()
+    assert len(counts) == settings["max_steps"]
+
+
 def test_sentence_transformers(tokenizer, settings, tmp_path, device):
     library, datasets = (
         pytest.importorskip("sentence_transformers"),

@@ -63,14 +63,13 @@ class LanguageHeads(_ModelRewrite):
         takes_labels = "labels" in inspect.signature(type(model).forward).parameters
         return takes_labels and model.get_output_embeddings() is not None
 
-    def obstacle(self, module: Module, request: Request) -> str | None:
+    def obstacle(self, module: Any, request: Request) -> str | None:
         if reason := super().obstacle(module, request):
             return reason
         from torchmask._integrations.transformers import labels, models
 
-        if models.has_inner_wrapper(module) or (
-            hides_forward(module) and not models.is_patched(module)
-        ):
+        has_it = models.is_patched(module) and self.options <= module._torchmask_options
+        if hides_forward(module) and not has_it:
             return HIDDEN_FORWARD
         return labels.obstacle_in_class(module)
 
@@ -87,10 +86,13 @@ class PackedModels(_ModelRewrite):
     def obstacle(self, module: Any, request: Request) -> str | None:
         if reason := super().obstacle(module, request):
             return reason
-        from torchmask._integrations.transformers import models, packing
+        from torchmask._integrations.transformers import models, packing, verified
 
-        if "_original_forward" in vars(module) and not models.is_patched(module):
-            return "accelerate has prepared it for mixed precision; call patch before that"
+        for model in (module, verified.body_of(module)):
+            if hides_forward(model) and not (
+                models.is_patched(model) or models.replacement_of(model)
+            ):
+                return HIDDEN_FORWARD
         return packing.obstacle_in_class(module)
 
     def apply(self, name: str, module: Any, request: Request) -> list[Module]:

@@ -37,6 +37,11 @@ class _Decision(NamedTuple):
 _decided: contextvars.ContextVar[_Decision | None] = contextvars.ContextVar(
     "torchmask", default=None
 )
+# A head model whose replaced `forward` is running, and the arguments for its loss.
+_replaced: contextvars.ContextVar[tuple[Any, Arguments] | None] = contextvars.ContextVar(
+    "torchmask", default=None
+)
+_FOR_THE_LOSS = ("labels", "shift_labels", "ignore_index", "logits_to_keep")
 
 
 def may_gain(model: Any, arguments: Arguments) -> bool:
@@ -44,14 +49,14 @@ def may_gain(model: Any, arguments: Arguments) -> bool:
     if "skip_padding" not in model._torchmask_options:
         return arguments.get("labels") is not None and (model.training or torch.is_grad_enabled())
     has_cache = arguments.get("cache") is not None or arguments.get("past_key_values") is not None
-    return model.training or not has_cache
+    return not has_cache or (model.training and torch.is_grad_enabled())  # The latter warns.
 
 
 @torch.compiler.disable(recursive=False)  # The model's own code is still compiled.
 def run(model: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
     decision = _decided.get()
     if decision is None or decision.body is not model:
-        decision = _decide(model, arguments)
+        decision = _decide_with_head(model, arguments)
     if decision.body is model:
         return _run_body(model, forward, arguments, decision)
     previous = _decided.set(decision)
@@ -61,6 +66,16 @@ def run(model: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
         return labels.run(model, forward, arguments, decision.labels_on_host)
     finally:
         _decided.reset(previous)
+
+
+@torch.compiler.disable(recursive=False)
+def run_replacement(model: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
+    """It decides nothing, since the replacement may change the inputs, or call `run` after all."""
+    previous = _replaced.set((model, {n: arguments[n] for n in _FOR_THE_LOSS if n in arguments}))
+    try:
+        return forward(**arguments)
+    finally:
+        _replaced.reset(previous)
 
 
 @torch.compiler.disable(recursive=False)
@@ -86,8 +101,16 @@ def _run_body(
 
 
 @torch.compiler.disable
-def _decide(model: Any, arguments: Arguments) -> _Decision:
-    body, options = verified.body_of(model), model._torchmask_options
+def _decide_with_head(model: Any, arguments: Arguments) -> _Decision:
+    """A body that a replaced `forward` calls is packed only where its head model would pack it."""
+    head, for_the_loss = _replaced.get() or (None, {})
+    if head is None or verified.body_of(head) is not model:
+        return _decide(model, arguments, model._torchmask_options)
+    return _decide(head, arguments | for_the_loss, model._torchmask_options)
+
+
+def _decide(model: Any, arguments: Arguments, options: frozenset[str]) -> _Decision:
+    body = verified.body_of(model)
     training = as_in_first_run(model, "training", lambda: model.training)
     has_labels = model is not body and arguments.get("labels") is not None
 
@@ -178,7 +201,7 @@ def _reads_padding(model: Any, arguments: Arguments, host: Host) -> str | None:
         targets, ignored = labels.targets_of(model, arguments, host)
         if ((targets != ignored) & ~mask).any():
             return "its loss reads a padded position, such as the last before a row's first label"
-    # TRL's SFTTrainer replaces the head model's forward, and computes the same loss.
+    # A program that calls a language model's body itself probably computes the same loss.
     trains_alone = UNDER_LANGUAGE_HEAD in model._torchmask_options and model.training
     if trains_alone and torch.is_grad_enabled() and (~mask[:, :-1] & mask[:, 1:]).any():
         return "it runs without its head model, whose loss may read the last pad before a token"

@@ -1,16 +1,21 @@
 """The class of a patched model, which is a subclass of its own that is made at run time.
 
-Hooks would not do, since peft calls `forward` itself.
+Hooks would not do, since peft calls `forward` itself. TRL's trainers and accelerate *replace* a
+head model's `forward` by a method of the instance, before `patch` or after it. A replacement may
+call the body itself, so it is wrapped to tell the body which positions have labels.
 """
 
 import functools
 import inspect
+import weakref
+from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch.nn import Module
 
-from torchmask._integrations.classes import Extension, change_class, hides_forward, own_class
-from torchmask._integrations.transformers import calls
+from torchmask._integrations.classes import Extension, change_class, own_class
+from torchmask._integrations.transformers import calls, verified
 from torchmask._runtime.tracing import is_exporting
 
 
@@ -26,28 +31,35 @@ class Patched(Extension):
     # `add_options` sets this, but a model that 0.2.0 stored lacks it.
     _torchmask_options = frozenset({"skip_ignored_labels"})
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "forward":
+            _wrap_replacement(self)
+
 
 def is_patched(module: Module) -> bool:
     return Patched in own_class(module).__bases__
 
 
-def has_inner_wrapper(model: Module) -> bool:
-    return "_torchmask_wrapper" in vars(model)
+def replacement_of(model: Any) -> Any:
+    """The function that replaces a head model's `forward`, or None."""
+    forward = vars(model).get("forward")
+    is_method = isinstance(forward, MethodType) and forward.__self__ is model
+    if not is_method or verified.body_of(model) is model:
+        return None
+    return None if forward.__func__ is type(model).forward else forward.__func__
 
 
 def add_options(model: Any, options: frozenset[str]) -> bool:
     """Returns whether any of them is new to the model."""
-    attributes = vars(model)
     if is_patched(model):
         if options <= model._torchmask_options:
             return False
         options |= model._torchmask_options
     else:
-        # A trainer such as TRL's has replaced `forward`. Its replacement now runs inside ours.
-        if hides_forward(model):
-            attributes["_torchmask_wrapper"] = attributes.pop("forward")
         change_class(model, _patched_class(own_class(model)))
-    attributes["_torchmask_options"] = options
+    vars(model)["_torchmask_options"] = options
+    _wrap_replacement(model)
     return True
 
 
@@ -55,32 +67,48 @@ def restore(model: Any) -> bool:
     """Returns whether the model was patched."""
     if not is_patched(model):
         return False
+    if (replacement := replacement_of(model)) in _wrappers:
+        vars(model)["forward"] = MethodType(replacement.__wrapped__, model)
     change_class(model, model._torchmask_stock)
-    if has_inner_wrapper(model):
-        vars(model).setdefault("forward", vars(model)["_torchmask_wrapper"])
     return True
+
+
+_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _wrap_replacement(model: Any) -> None:
+    replacement = replacement_of(model)
+    if replacement and replacement not in _wrappers and "skip_padding" in model._torchmask_options:
+        wrapper = _taking_over(replacement, calls.run_replacement)
+        _wrappers.add(wrapper)
+        vars(model)["forward"] = MethodType(wrapper, model)
 
 
 @functools.cache
 def _patched_class(stock: Any) -> type:
-    signature = inspect.signature(stock.forward)
-    _, *names = (p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD)
+    forward = _taking_over(stock.forward, calls.run)
+    # Trainer reads the signature. accelerate's unwrap_model would follow `__wrapped__` past this.
+    del forward.__wrapped__
+    forward.__signature__ = inspect.signature(stock.forward)
+    return Patched._torchmask_extend(stock, {"forward": forward})
 
-    @functools.wraps(stock.forward)
+
+def _taking_over(function: Callable[..., Any], run: Callable[..., Any]) -> Any:
+    """A forward like `function`, which gives to `run` the calls that may gain."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
+
+    @functools.wraps(function)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        inner = self.__dict__.get("_torchmask_wrapper") or functools.partial(stock.forward, self)
         named = dict(zip(names, args, strict=False))
         # A wrapper, such as accelerate's for autocast, may still call this after `restore`.
         if (
             not isinstance(self, Patched)
-            or len(named | kwargs) != len(args) + len(kwargs)  # Stock will raise a TypeError.
+            or len(named | kwargs) != len(args) + len(kwargs)  # They cannot all be named.
             or is_exporting()
             or not calls.may_gain(self, named | kwargs)
         ):
-            return inner(*args, **kwargs)
-        return calls.run(self, inner, named | kwargs)
+            return function(self, *args, **kwargs)
+        return run(self, functools.partial(function, self), named | kwargs)
 
-    # Trainer reads the signature. accelerate's unwrap_model would follow `__wrapped__` past this.
-    del forward.__wrapped__
-    forward.__signature__ = signature  # type: ignore[attr-defined]
-    return Patched._torchmask_extend(stock, {"forward": forward})
+    return forward

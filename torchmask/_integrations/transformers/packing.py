@@ -78,7 +78,10 @@ def obstacle_in_call(body: Any, arguments: Arguments, training: bool) -> str | N
     if arguments.get("use_cache") or any(
         arguments.get(n) is not None for n in ("cache", "past_key_values")
     ):
-        return "it is given a cache, or asked for one" if training else ""
+        # GRPO generates in training mode.
+        return (
+            "it is given a cache, or asked for one" if training and torch.is_grad_enabled() else ""
+        )
     makes_cache = getattr(config, "use_cache", False) and getattr(config, "is_decoder", True)
     if (
         makes_cache
