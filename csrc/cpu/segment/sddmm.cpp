@@ -24,21 +24,21 @@ F sum_of(const F* numbers, int n) {
 }
 
 template <class F>
-void visit(const Job& job, int64_t o, int64_t position) {
+void visit(const Job& job, const Tiling& tiling, int64_t o, int64_t position) {
   const job::Terms& terms = job.terms;
   const int64_t ahead = lesser(position + tuning::kRowsAhead, job.members - 1);
   prefetch_row(job.form == Job::kAdditive ? terms.slopes.right : terms.values, terms, o,
                end_of(terms.sources, job, ahead));
   const int64_t member = job.order[position], group = end_of(job.groups, job, position),
                 source = group == kNoRow ? kNoRow : end_of(terms.sources, job, position);
-  const int64_t parts = job.parts(), width = terms.head_width();
+  const int64_t width = tiling.head_width(), parts = ceil_div(width, Job::kPartWidth);
   F* dots = static_cast<F*>(job.output);
   if (job.form != Job::kTerms) {
     dots += member * terms.heads * parts;
     std::fill_n(dots, terms.heads * parts, 0);
     if (source == kNoRow) return;
   }
-  for_each_tile(terms, o, /*joins_heads=*/true, [&](const Columns& at) {
+  tiling.for_each(o, [&](const Columns& at) {
     TermMaker<F> maker(terms, at);
     if (job.form == Job::kTerms) {
       return narrow(terms.type, maker.term(member, group, source), at.n, job.output,
@@ -61,11 +61,11 @@ void visit(const Job& job, int64_t o, int64_t position) {
 }
 
 template <class F>
-void write_relu_mask(const job::ReluMask& job, int64_t member) {
+void write_relu_mask(const job::ReluMask& job, const Tiling& tiling, int64_t member) {
   const job::Terms& terms = job.terms;
   const int64_t ahead = lesser(member + tuning::kRowsAhead, job.members - 1);
   prefetch_row(terms.slopes.right, terms, 0, terms.sources.rows[ahead]);
-  for_each_tile(terms, 0, /*joins_heads=*/true, [&](const Columns& at) {
+  tiling.for_each(0, [&](const Columns& at) {
     TermMaker<F> maker(terms, at);
     const F* rectified = maker.term(member, 0, terms.sources.rows[member]);
     alignas(64) uint8_t flags[kTile + 8];
@@ -86,20 +86,22 @@ template <>
 void run(const job::ReluMask& job) {
   const auto write =
       job.terms.type == Number::kDouble ? write_relu_mask<double> : write_relu_mask<float>;
+  const Tiling tiling(job.terms, /*joins_heads=*/true);
   parallel_for(job.members, grain_for(job.terms.inner * size_of(job.terms.type)),
                [&](int64_t begin, int64_t end) {
-                 for (int64_t member = begin; member < end; ++member) write(job, member);
+                 for (int64_t member = begin; member < end; ++member) write(job, tiling, member);
                });
 }
 
 template <>
 void run(const Job& job) {
   const auto visit_one = job.terms.type == Number::kDouble ? visit<double> : visit<float>;
+  const Tiling tiling(job.terms, /*joins_heads=*/true);
   const int64_t row_bytes = greater<int64_t>(kCacheLine, job.terms.inner * size_of(job.terms.type));
   parallel_for(
       job.terms.outer * job.members, grain_for(row_bytes), [&](int64_t begin, int64_t end) {
         for (int64_t o = begin / job.members, k = begin % job.members, i = begin; i < end; ++i) {
-          visit_one(job, o, k);
+          visit_one(job, tiling, o, k);
           if (++k == job.members) k = 0, ++o;
         }
       });

@@ -25,8 +25,7 @@ class Reducer {
       : job_(job), terms_(job.terms), o_(o), size_(size_of(job.terms.type)) {}
 
   void operator()(const Segment& segment) {
-    // A fold takes one weight a row, but sloped terms come to it weighed.
-    for_each_tile(terms_, o_, /*joins_heads=*/terms_.slopes.kind, [&](const Columns& columns) {
+    tiling_.for_each(o_, [&](const Columns& columns) {
       at_ = columns;
       reduce_tile(segment);
     });
@@ -121,7 +120,7 @@ class Reducer {
     }
   }
 
-  void prefetch_term(int64_t position) const {
+  __attribute__((always_inline)) void prefetch_term(int64_t position) const {
     const int64_t member = job_.segments.order[position], source = terms_.sources.rows[member];
     prefetch_row(terms_.values, terms_, o_, source);
     prefetch_row(terms_.slopes.right, terms_, o_, source);
@@ -134,6 +133,8 @@ class Reducer {
   const int64_t o_;
   const int size_;
   const bool must_narrow_ = !job_.writes_accumulators && size_ != sizeof(F);
+  // A fold takes one weight a row, but sloped terms come to it weighed.
+  const Tiling tiling_{terms_, /*joins_heads=*/terms_.slopes.kind != job::Slopes::kOnes};
   Columns at_;
   const std::array<Fold, 6>& folds_ = simd().fold;
   const void* rows_[kMostEntries];

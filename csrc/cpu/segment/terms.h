@@ -12,19 +12,33 @@ struct Columns {
   int n, head_width;  // The second is `n` for a part.
 };
 
-template <class Body>
-void for_each_tile(const job::Terms& terms, int64_t o, bool joins_heads, const Body& body) {
-  const int64_t width = terms.head_width();
-  const int64_t step = joins_heads && width < kTile ? kTile / width : 1;
-  for (int64_t head = 0; head < terms.heads; head += step) {
-    for (int64_t done = 0; done < width; done += kTile) {
-      const int part = overlap(done, kTile, width);
-      body(Columns{o, head, head * width + done, part * overlap(head, step, terms.heads), part});
+// Cuts a row into tiles. Make it once: its divisions take as long as a short row's arithmetic.
+class Tiling {
+ public:
+  Tiling(const job::Terms& terms, bool joins_heads)
+      : heads_(terms.heads),
+        width_(terms.head_width()),
+        step_(joins_heads && width_ > 0 && width_ < kTile ? kTile / width_ : 1) {}
+
+  int64_t head_width() const { return width_; }
+
+  template <class Body>
+  void for_each(int64_t o, const Body& body) const {
+    for (int64_t head = 0; head < heads_; head += step_) {
+      for (int64_t done = 0; done < width_; done += kTile) {
+        const int part = overlap(done, kTile, width_);
+        body(Columns{o, head, head * width_ + done, part * overlap(head, step_, heads_), part});
+      }
     }
   }
-}
 
-inline void prefetch_row(const job::Rows& rows, const job::Terms& terms, int64_t o, int64_t row) {
+ private:
+  const int64_t heads_, width_, step_;
+};
+
+__attribute__((always_inline)) inline void prefetch_row(const job::Rows& rows,
+                                                        const job::Terms& terms, int64_t o,
+                                                        int64_t row) {
   const int size = size_of(terms.type);
   const int64_t bytes =
       rows.data && row != kNoRow ? lesser(terms.inner * size, tuning::kRowStartBytes) : 0;
