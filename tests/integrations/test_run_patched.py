@@ -89,7 +89,8 @@ import transformers
 
 config = transformers.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
 for kind in (transformers.BertForSequenceClassification, transformers.BertForQuestionAnswering):
-    print(type(kind(config).bert) is transformers.BertModel)
+    model = type(kind(config))(config)  # That class may be a patched one.
+    print(type(model.bert) is transformers.BertModel)
 """
 
 LABELS = """

@@ -464,12 +464,43 @@ def test_a_forward_that_a_trainer_replaces(device, replaced):
     assert model.forward == types.MethodType(as_a_trainer_does, model)
 
 
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("style", ["other name", "positional", "signature of the method"])
+def test_a_replaced_forward_whose_loss_reads_padding(device, style, training):
+    model, batch = model_named(LLAMA, device).train(training), with_a_label_after_padding(device)
+    stored = model.forward
+
+    def replacement(self, *args, targets=None, **kwargs):
+        return stored(*args, **{"labels": targets} | kwargs)
+
+    if style == "signature of the method":
+        replacement = functools.wraps(stored)(replacement)
+    model.forward = types.MethodType(replacement, model)
+    inputs = batch["input_ids"], batch["attention_mask"]
+    options = {
+        "targets" if style == "other name" else "labels": batch["labels"],
+        "use_cache": False,
+    }
+    expected = model(*inputs, **options).loss
+    tm.patch(model, skip_padding=True)
+    with pytest.warns(UserWarning, match="the last pad before|reads a padded position"):
+        torch.testing.assert_close(model(*inputs, **options).loss, expected)
+
+
+def test_a_new_model_of_a_patched_class_is_stock():
+    model, batch = model_named(LLAMA), padded_batch("right")
+    tm.patch(model, skip_padding=True)
+    with tokens_run() as counts:
+        assert type(model)(model.config)(**batch).logits is not None
+    assert counts == []
+
+
 def test_a_body_that_runs_without_its_language_head(device):
     model, stock = with_and_without(model_named(LLAMA, device))
     for each in (model, stock):
         each.forward = functools.partial(as_a_trainer_does, each)
     assert compare(model, stock, padded_batch("right", device))[0]
-    assert_runs_as_stock("without its head model", model, stock, with_a_label_after_padding(device))
+    assert_runs_as_stock("not shown the labels", model, stock, with_a_label_after_padding(device))
 
 
 @pytest.mark.parametrize("part", ["", "model"])

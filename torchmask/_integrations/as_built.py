@@ -37,7 +37,7 @@ def patch_as_built(options: frozenset[str]) -> None:
             # The outermost model decides, since its head may read what its body would skip.
             for inner in model.modules():
                 if PackedModels().undo(inner):
-                    del vars(inner)["_torchmask_options"]
+                    vars(inner).pop("_torchmask_options", None)
             _apply(_OF_MODELS, Request(model, options, reported))
 
         base.post_init = patching

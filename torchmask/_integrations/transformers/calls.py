@@ -69,11 +69,11 @@ def run(model: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
 
 
 @torch.compiler.disable(recursive=False)
-def run_replacement(model: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
+def run_replacement(model: Any, call: Callable[[], Any], arguments: Arguments) -> Any:
     """It decides nothing, since the replacement may change the inputs, or call `run` after all."""
     previous = _replaced.set((model, {n: arguments[n] for n in _FOR_THE_LOSS if n in arguments}))
     try:
-        return forward(**arguments)
+        return call()
     finally:
         _replaced.reset(previous)
 
@@ -105,12 +105,15 @@ def _decide_with_head(model: Any, arguments: Arguments) -> _Decision:
     """A body that a replaced `forward` calls is packed only where its head model would pack it."""
     head, for_the_loss = _replaced.get() or (None, {})
     if head is None or verified.body_of(head) is not model:
-        return _decide(model, arguments, model._torchmask_options)
-    return _decide(head, arguments | for_the_loss, model._torchmask_options)
+        return _decide(model, arguments, model, model.training and torch.is_grad_enabled())
+    kept = for_the_loss.get("logits_to_keep")  # Generation passes this, and has no loss.
+    hides_labels = for_the_loss.get("labels") is None and not (isinstance(kept, int) and kept)
+    return _decide(head, arguments | for_the_loss, model, hides_labels)
 
 
-def _decide(model: Any, arguments: Arguments, options: frozenset[str]) -> _Decision:
-    body = verified.body_of(model)
+def _decide(model: Any, arguments: Arguments, called: Any, hides_labels: bool) -> _Decision:
+    """`called` is the model or its body. With `hides_labels`, its caller may compute a loss."""
+    body, options = verified.body_of(model), called._torchmask_options
     training = as_in_first_run(model, "training", lambda: model.training)
     has_labels = model is not body and arguments.get("labels") is not None
 
@@ -151,7 +154,8 @@ def _decide(model: Any, arguments: Arguments, options: frozenset[str]) -> _Decis
     plan = batch and batch.make_plan(host)
     packed = None
     if batch and plan:
-        reason = _reads_padding(model, arguments, host) or obstacle_in_modules()
+        may_predict_all = hides_labels and UNDER_LANGUAGE_HEAD in options
+        reason = _reads_padding(model, arguments, host, may_predict_all) or obstacle_in_modules()
         packed = batch.upload(plan, host) if _passes(model, "the blocks", reason) else None
     vars(model)["_torchmask_packed_last"] = packed is not None
     if packed is not None:
@@ -195,16 +199,16 @@ def _obstacle_to_packing(model: Any, arguments: Arguments, training: bool) -> st
     return _obstacle_in_context(packing.main_input(arguments))
 
 
-def _reads_padding(model: Any, arguments: Arguments, host: Host) -> str | None:
+def _reads_padding(
+    model: Any, arguments: Arguments, host: Host, may_predict_all: bool
+) -> str | None:
     mask = host["mask"]
     if "labels" in host:
         targets, ignored = labels.targets_of(model, arguments, host)
         if ((targets != ignored) & ~mask).any():
             return "its loss reads a padded position, such as the last before a row's first label"
-    # A program that calls a language model's body itself probably computes the same loss.
-    trains_alone = UNDER_LANGUAGE_HEAD in model._torchmask_options and model.training
-    if trains_alone and torch.is_grad_enabled() and (~mask[:, :-1] & mask[:, 1:]).any():
-        return "it runs without its head model, whose loss may read the last pad before a token"
+    if may_predict_all and (~mask[:, :-1] & mask[:, 1:]).any():
+        return "it is not shown the labels, and a loss may read the last pad before a token"
     if verified.pools_last_token(model):
         pad = model.config.get_text_config().pad_token_id
         columns = np.full(len(mask), -1)

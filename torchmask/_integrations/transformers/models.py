@@ -8,7 +8,6 @@ call the body itself, so it is wrapped to tell the body which positions have lab
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -20,7 +19,10 @@ from torchmask._runtime.tracing import is_exporting
 
 
 def _new_language_model(stock: type) -> Any:
-    return object.__new__(_patched_class(stock))
+    model: Any = object.__new__(_patched_class(stock))
+    # The stored state replaces this, unless 0.2.0 stored it.
+    vars(model)["_torchmask_options"] = frozenset({"skip_ignored_labels"})
+    return model
 
 
 _new_language_model.__module__ = "torchmask.nn"
@@ -28,8 +30,7 @@ _new_language_model.__module__ = "torchmask.nn"
 
 class Patched(Extension):
     _torchmask_new = staticmethod(_new_language_model)
-    # `add_options` sets this, but a model that 0.2.0 stored lacks it.
-    _torchmask_options = frozenset({"skip_ignored_labels"})
+    _torchmask_options: frozenset[str] = frozenset()  # For a model from `type(patched)(config)`.
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -78,37 +79,47 @@ _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def _wrap_replacement(model: Any) -> None:
     replacement = replacement_of(model)
-    if replacement and replacement not in _wrappers and "skip_padding" in model._torchmask_options:
-        wrapper = _taking_over(replacement, calls.run_replacement)
-        _wrappers.add(wrapper)
-        vars(model)["forward"] = MethodType(wrapper, model)
+    if (
+        not replacement
+        or replacement in _wrappers
+        or "skip_padding" not in model._torchmask_options
+    ):
+        return
+    names = _positional_names(model._torchmask_stock)
+
+    @functools.wraps(replacement)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(replacement, self, *args, **kwargs)
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        return calls.run_replacement(self, call, arguments) if _serves(self, arguments) else call()
+
+    _wrappers.add(forward)
+    vars(model)["forward"] = MethodType(forward, model)
 
 
 @functools.cache
 def _patched_class(stock: Any) -> type:
-    forward = _taking_over(stock.forward, calls.run)
+    names = _positional_names(stock)
+
+    @functools.wraps(stock.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        is_malformed = len(arguments) != len(args) + len(kwargs)  # Stock will raise a TypeError.
+        if is_malformed or not _serves(self, arguments):
+            return stock.forward(self, *args, **kwargs)
+        return calls.run(self, functools.partial(stock.forward, self), arguments)
+
     # Trainer reads the signature. accelerate's unwrap_model would follow `__wrapped__` past this.
     del forward.__wrapped__
-    forward.__signature__ = inspect.signature(stock.forward)
+    forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
     return Patched._torchmask_extend(stock, {"forward": forward})
 
 
-def _taking_over(function: Callable[..., Any], run: Callable[..., Any]) -> Any:
-    """A forward like `function`, which gives to `run` the calls that may gain."""
-    parameters = inspect.signature(function).parameters.values()
-    names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
+def _positional_names(stock: Any) -> list[str]:
+    parameters = inspect.signature(stock.forward).parameters.values()
+    return [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
 
-    @functools.wraps(function)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        named = dict(zip(names, args, strict=False))
-        # A wrapper, such as accelerate's for autocast, may still call this after `restore`.
-        if (
-            not isinstance(self, Patched)
-            or len(named | kwargs) != len(args) + len(kwargs)  # They cannot all be named.
-            or is_exporting()
-            or not calls.may_gain(self, named | kwargs)
-        ):
-            return function(self, *args, **kwargs)
-        return run(self, functools.partial(function, self), named | kwargs)
 
-    return forward
+def _serves(model: Any, arguments: calls.Arguments) -> bool:
+    # A wrapper, such as accelerate's for autocast, may still call our forward after `restore`.
+    return isinstance(model, Patched) and not is_exporting() and calls.may_gain(model, arguments)
