@@ -1,6 +1,7 @@
 """Times a training step of four programs, stock and patched, and then single ops beside torch's."""
 
 import copy
+import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -47,6 +48,11 @@ def programs() -> Iterator[Program]:
         {"share_prefixes": True, "skip_ignored_labels": True},
     )
 
+    try:
+        importlib.import_module("torch_geometric")
+    except AttributeError as error:  # Its release 2.8 needs TorchScript, which torch 2.16 lacks.
+        print(f"No graph nets: torch-geometric does not import on this torch ({error}).")
+        return
     graph = graphs.make_graph(8_000 * scale, 128_000 * scale, DEVICE)
     for name in ("GraphSAGE", "GAT"):
         net = graphs.make_net(name, DEVICE)

@@ -8,6 +8,8 @@ import torchmask
 pytest.register_assert_rewrite("support")
 # Inductor would probe each instruction set in a subprocess, which takes minutes on a busy host.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+# Importing torch-geometric needs TorchScript, which the latest torch lacks.
+collect_ignore = [] if hasattr(torch.jit, "script") else ["integrations/test_graph_layers.py"]
 
 
 def pytest_collection_modifyitems(items):

@@ -9,10 +9,15 @@ import venv
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 ROOT = Path(__file__).resolve().parents[1]
+
+needs_geometric = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="importing torch-geometric needs TorchScript"
+)
 
 REALS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 ONE_OF_EACH_SIZE = [torch.uint8, torch.bfloat16, torch.float32, torch.int64, torch.complex128]

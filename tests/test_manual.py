@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 import torch
-from support import ROOT
+from support import ROOT, needs_geometric
 
 import torchmask as tm
 from bench import report
@@ -19,8 +19,9 @@ PAGES = [
 ]
 
 
+MARKS = {"uneven_text": pytest.mark.download, "graph_attention": needs_geometric}
 EXAMPLES = [
-    pytest.param(path, id=path.stem, marks=[pytest.mark.download] * (path.stem == "uneven_text"))
+    pytest.param(path, id=path.stem, marks=MARKS.get(path.stem, ()))
     for path in sorted(ROOT.glob("examples/*.py"))
 ]
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from support import ROOT
+from support import ROOT, needs_geometric
 
 pytestmark = pytest.mark.slow
 
@@ -131,6 +131,7 @@ def test_a_trainer(tmp_path, kind):
     assert ("torchmask: fused 7 LoRA layers" in report) == (kind != "sentences")
 
 
+@needs_geometric
 def test_a_graph_net_in_two_processes(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     before = [*torchrun, "--nproc-per-node=2", *RUN, "--patch"]
@@ -157,7 +158,9 @@ def test_the_outermost_model_decides(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("program", "flag"), [(GRAPH_NET, "--patch"), (HEADS, "--skip-padding")], ids=["graph", "text"]
+    ("program", "flag"),
+    [pytest.param(GRAPH_NET, "--patch", marks=needs_geometric), (HEADS, "--skip-padding")],
+    ids=["graph", "text"],
 )
 def test_it_says_which_flag_would_have_helped(tmp_path, program, flag):
     assert f"torchmask: {flag} would" in python(tmp_path, program, RUN).stderr

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from routing import at_any_size, enabled, routed_ops
+from support import needs_geometric
 
 import torchmask as tm
 
@@ -21,7 +22,7 @@ def compare(model, step, ops, switch=enabled):
     assert ops <= routed
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch-geometric needs TorchScript")
+@needs_geometric
 @pytest.mark.parametrize("switch", [enabled, tm.override], ids=["enable", "override"])
 @pytest.mark.parametrize("sorted_edges", [False, True])
 @pytest.mark.parametrize(

@@ -14,11 +14,12 @@ from torch.utils import _pytree as pytree
 from torchmask._runtime.type_checks import kind_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_HAS_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 
 def is_exporting() -> bool:
-    """In torch 2.11, `torch.compiler.is_exporting` is also true under `torch.compile`."""
-    return bool(torch.compiler._is_exporting_flag)
+    """In torch 2.11 the public function is also true under `torch.compile`, and the flag is not."""
+    return bool(torch.compiler._is_exporting_flag if _HAS_FLAG else torch.compiler.is_exporting())
 
 
 def traceable(function: _Function) -> _Function:
