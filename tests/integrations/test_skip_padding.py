@@ -491,7 +491,7 @@ def test_a_new_model_of_a_patched_class_is_stock():
     model, batch = model_named(LLAMA), padded_batch("right")
     tm.patch(model, skip_padding=True)
     with tokens_run() as counts:
-        assert type(model)(model.config)(**batch).logits is not None
+        assert copy.deepcopy(type(model)(model.config))(**batch).logits is not None
     assert counts == []
 
 

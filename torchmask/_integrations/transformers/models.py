@@ -32,6 +32,10 @@ class Patched(Extension):
     _torchmask_new = staticmethod(_new_language_model)
     _torchmask_options: frozenset[str] = frozenset()  # For a model from `type(patched)(config)`.
 
+    def __getstate__(self) -> Any:
+        state: Any = super().__getstate__()
+        return state | {"_torchmask_options": self._torchmask_options}
+
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "forward":
