@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchmask as tm
+from torchmask._ops.edges import aggregate_relu
 
 
 @pytest.fixture(autouse=True)
@@ -217,8 +218,11 @@ def test_meta_tensors(name):
 
 @pytest.mark.slow
 def test_opcheck_of_every_primitive(device):
+    def gine(x, mask, index):  # Only `patch` calls this.
+        return aggregate_relu(x, x.cos(), tm.Groups(index[:6], 6), index[1:7])
+
     with operators_called() as calls:
-        for program in programs.STATIC.values():
+        for program in (gine, *programs.STATIC.values()):
             value_and_gradient(program, *programs.inputs(device))
     assert {op.__name__.removesuffix(".default") for op in calls} == set(
         tm._runtime.batching._RULES
