@@ -22,6 +22,7 @@ test: $(VENV)/has-test
 	OMP_WAIT_POLICY=passive $(pytest) --numprocesses=auto --maxprocesses=8
 
 demo: $(VENV)/has-demo
+	$(python) -m torchmask build
 	$(python) -m bench.demo
 
 lint: $(VENV)/has-lint

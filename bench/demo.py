@@ -37,7 +37,7 @@ def programs() -> Iterator[Program]:
     batch["labels"] = batch["input_ids"][:, 0] % 2
     yield Program("MiniLM, 60% padding", tokens.minilm(), loss_on(batch), {"skip_padding": True})
 
-    batch, _ = tokens.Rows(8 * scale, median=50, cap=128, needed=0.28, prompt=150, group=8).draw()
+    batch, _ = tokens.Rows(8 * scale, median=30, cap=80, needed=0.25, prompt=90, group=8).draw()
     batch["input_ids"] %= 8000
     batch["labels"] = batch["input_ids"].masked_fill(batch["labels"] < 0, -100)
     llama = transformers.LlamaForCausalLM(models.small_llama_config())
@@ -53,7 +53,7 @@ def programs() -> Iterator[Program]:
     except AttributeError as error:  # Its release 2.8 needs TorchScript, which torch 2.16 lacks.
         print(f"No graph nets: torch-geometric does not import on this torch ({error}).")
         return
-    graph = graphs.make_graph(8_000 * scale, 128_000 * scale, DEVICE)
+    graph = graphs.make_graph(4_000 * scale, 64_000 * scale, DEVICE)
     for name in ("GraphSAGE", "GAT"):
         net = graphs.make_net(name, DEVICE)
         yield Program(f"{name}, 16 edges a node", net, lambda net: net(*graph).square().mean(), {})
@@ -94,11 +94,11 @@ def compare_programs() -> None:
         assert (found - expected).norm() < 1e-3 * expected.norm(), f"{name} differs from stock"
         line = ", ".join(["model", *(f"{option}=True" for option in options)])
         before, after = (partial(gradient, model.train(), loss) for model in (stock, ours))
-        print_race(name, before, after, rounds=3, remark=f"  tm.patch({line})")
+        print_race(name, before, after, rounds=2, remark=f"  tm.patch({line})")
 
 
 def compare_ops() -> None:
-    n, dtype = (2**26, torch.bfloat16) if ON_GPU else (2**22, torch.float32)
+    n, dtype = (2**26, torch.bfloat16) if ON_GPU else (2**21, torch.float32)
     mask, rows = w.make_mask((n,), 0.5, DEVICE), w.make_mask((n // 1024,), 0.5, DEVICE)
     matrix = (n // 1024, 1024)
     ops: dict[str, Callable[[], w.Workload]] = {
@@ -132,7 +132,7 @@ def compare_ops() -> None:
     for name, make in ops.items():
         workload = make()
         workload.verify()
-        print_race(name, workload.peers["stock"], workload.ours, rounds=5)
+        print_race(name, workload.peers["stock"], workload.ours, rounds=3)
 
 
 if __name__ == "__main__":
