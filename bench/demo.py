@@ -38,9 +38,9 @@ def programs() -> Iterator[Program]:
     yield Program("MiniLM, 60% padding", tokens.minilm(), loss_on(batch), {"skip_padding": True})
 
     batch, _ = tokens.Rows(8 * scale, median=30, cap=80, needed=0.25, prompt=90, group=8).draw()
-    batch["input_ids"] %= 8000
-    batch["labels"] = batch["input_ids"].masked_fill(batch["labels"] < 0, -100)
     llama = transformers.LlamaForCausalLM(models.small_llama_config())
+    batch["input_ids"] %= llama.config.vocab_size
+    batch["labels"] = batch["input_ids"].masked_fill(batch["labels"] < 0, -100)
     yield Program(
         "Llama with LoRA, 8 rows a prompt",
         models.with_lora(llama, torch.float32),

@@ -23,31 +23,23 @@ class Setup:
     least_less_saved: float = 0
 
 
-def llama_config() -> Any:
+def llama_config(
+    layers: int = 22, width: int = 2048, mlp: int = 5632, heads: int = 32, vocabulary: int = 32000
+) -> Any:
     import transformers
 
     return transformers.LlamaConfig(
-        num_hidden_layers=22,
-        hidden_size=2048,
-        intermediate_size=5632,
-        num_attention_heads=32,
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=mlp,
+        num_attention_heads=heads,
         num_key_value_heads=4,
+        vocab_size=vocabulary,
         use_cache=False,
     )
 
 
-def small_llama_config() -> Any:
-    """For a CPU."""
-    import transformers
-
-    return transformers.LlamaConfig(
-        num_hidden_layers=4,
-        hidden_size=256,
-        intermediate_size=704,
-        num_attention_heads=4,
-        vocab_size=8000,
-        use_cache=False,
-    )
+small_llama_config = partial(llama_config, layers=4, width=256, mlp=704, heads=4, vocabulary=8000)
 
 
 def llama() -> Any:

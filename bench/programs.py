@@ -23,9 +23,11 @@ def enabled() -> Iterator[None]:
         tm.disable()
 
 
-def _compare(step: Call, device: str, most: float | None, rounds: int) -> Row:
+def _compare(
+    step: Call, device: str, most: float | None, switch: Callable[[], Any], rounds: int
+) -> Row:
     """The switch is set outside the clock, as a program sets it once."""
-    switches: dict[str, Callable[[], Any]] = {"stock": contextlib.nullcontext, "ours": enabled}
+    switches: dict[str, Callable[[], Any]] = {"stock": contextlib.nullcontext, "ours": switch}
 
     def under(name: str, gauge: Callable[[Call, str], Any]) -> Any:
         with switches[name]():
@@ -53,10 +55,10 @@ def _graph_net(device: str, name: str, most: float | None, **options: Any) -> Ro
         model(x, edges).square().mean().backward()
         model.zero_grad()
 
-    return _compare(step, device, most, rounds=7)
+    return _compare(step, device, most, enabled, rounds=7)
 
 
-def _nothing_routed(device: str) -> Row:
+def _nothing_routed(device: str, switch: Callable[[], Any]) -> Row:
     """A model so small that the host bounds it."""
     nn = torch.nn
     blocks = [
@@ -69,7 +71,7 @@ def _nothing_routed(device: str) -> Row:
         model(x).square().mean().backward()
         model.zero_grad()
 
-    return _compare(step, device, 1.01, rounds=301)
+    return _compare(step, device, 1.01, switch, rounds=301)
 
 
 def runs(device: str) -> Iterator[tuple[str, Callable[[], Row]]]:
@@ -79,7 +81,8 @@ def runs(device: str) -> Iterator[tuple[str, Callable[[], Row]]]:
         ("GAT", 0.55, {"heads": 4}),
     ]:
         yield name, partial(_graph_net, device, name, most if device == "cuda" else None, **options)
-    yield "an MLP with nothing routed", partial(_nothing_routed, device)
+    yield "an MLP with nothing routed", partial(_nothing_routed, device, enabled)
+    yield "the same under override()", partial(_nothing_routed, device, tm.override)
 
 
 def describe(row: Row) -> str:

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from bench import models
 from bench.case import Row
@@ -19,7 +20,10 @@ _CONTESTANTS = {
     "`run --skip-padding`, sorted by length": (_RUN, "group_by_length"),
 }
 # The model, the number of examples, and the size of a batch.
-_SIZES = {"cuda": (models.llama_config, 1280, 32), "cpu": (models.small_llama_config, 256, 8)}
+_SIZES: dict[str, tuple[Callable[[], Any], int, int]] = {
+    "cuda": (models.llama_config, 1280, 32),
+    "cpu": (models.small_llama_config, 256, 8),
+}
 
 
 def _train(device: str, launcher: list[str], sampling: str) -> Row:

@@ -29,7 +29,7 @@ def _rows_touched(ids: Tensor, size: int) -> int:
 
 
 def _csr(rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> Tensor:
-    """The matrix that counts those pairs. Its indices are int32, which cuSPARSE reads faster."""
+    """A CSR matrix with int32 indices, whose entries count the pairs (row, column)."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # CSR is in beta.
         ones = torch.ones_like(rows, dtype=FP32)
@@ -84,7 +84,8 @@ def aggregate(
         "stock": stock,
         "expected": lambda values: stock(values.float()),
     } | w.compiled_peer(stock, device)
-    if reduce == "sum" and kind != "Zipf":  # It goes down the commonest id's rows one by one.
+    # On a GPU, index_put adds the rows of one id serially, so Zipf's commonest would stall it.
+    if reduce == "sum" and kind != "Zipf":
         forwards["index_put"] = lambda values: values.new_zeros(size, 128).index_put_(
             (ids,), values, accumulate=True
         )

@@ -74,12 +74,12 @@ void sum_in_parts(const Pairs& pairs, int64_t parts, int64_t numel) {
   });
   parallel_for(numel, grain_for(parts * sizeof(F)), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      F own = kNothing;
-      for (int64_t k = 0; k < parts - 1; ++k) own += sums[k * numel + i];
+      F added = kNothing;
+      for (int64_t k = 0; k < parts - 1; ++k) added += sums[k * numel + i];
       // An element that got no term is not ours to write. A branch on that would be mispredicted.
       F unused = 0;
       F* targets[] = {&unused, table + i};
-      *targets[memcmp(&own, &kNothing, sizeof(F)) != 0] += own;
+      *targets[memcmp(&added, &kNothing, sizeof(F)) != 0] += added;
     }
   });
 }

@@ -31,6 +31,7 @@ void visit(const Job& job, const Tiling& tiling, int64_t o, int64_t position) {
                end_of(terms.sources, job, ahead));
   const int64_t member = job.order[position], group = end_of(job.groups, job, position),
                 source = group == kNoRow ? kNoRow : end_of(terms.sources, job, position);
+  // This is job.parts(), without its division by the number of heads for each member.
   const int64_t width = tiling.head_width(), parts = ceil_div(width, Job::kPartWidth);
   F* dots = static_cast<F*>(job.output);
   if (job.form != Job::kTerms) {

@@ -68,8 +68,8 @@ class LanguageHeads(_ModelRewrite):
             return reason
         from torchmask._integrations.transformers import labels, models
 
-        has_it = models.is_patched(module) and self.options <= module._torchmask_options
-        if hides_forward(module) and not has_it:
+        already_skips = models.is_patched(module) and self.options <= module._torchmask_options
+        if hides_forward(module) and not already_skips:
             return HIDDEN_FORWARD
         return labels.obstacle_in_class(module)
 

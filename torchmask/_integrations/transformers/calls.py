@@ -49,7 +49,8 @@ def may_gain(model: Any, arguments: Arguments) -> bool:
     if "skip_padding" not in model._torchmask_options:
         return arguments.get("labels") is not None and (model.training or torch.is_grad_enabled())
     has_cache = arguments.get("cache") is not None or arguments.get("past_key_values") is not None
-    return not has_cache or (model.training and torch.is_grad_enabled())  # The latter warns.
+    # A training step with a cache cannot gain either, but goes on so that it gets its warning.
+    return not has_cache or (model.training and torch.is_grad_enabled())
 
 
 @torch.compiler.disable(recursive=False)  # The model's own code is still compiled.
@@ -70,7 +71,10 @@ def run(model: Any, forward: Callable[..., Any], arguments: Arguments) -> Any:
 
 @torch.compiler.disable(recursive=False)
 def run_replacement(model: Any, call: Callable[[], Any], arguments: Arguments) -> Any:
-    """It decides nothing, since the replacement may change the inputs, or call `run` after all."""
+    """Runs a replaced `forward`, and leaves its labels where the body will find them.
+
+    The plan waits for the body, since the replacement may change the inputs, or call `run` itself.
+    """
     previous = _replaced.set((model, {n: arguments[n] for n in _FOR_THE_LOSS if n in arguments}))
     try:
         return call()
@@ -102,7 +106,8 @@ def _run_body(
 
 @torch.compiler.disable
 def _decide_with_head(model: Any, arguments: Arguments) -> _Decision:
-    """A body that a replaced `forward` calls is packed only where its head model would pack it."""
+    """Decides for the model that was called, or for its head model if a replaced `forward` of that
+    one is running, since the head's labels and pooling say whether padding is read."""
     head, for_the_loss = _replaced.get() or (None, {})
     if head is None or verified.body_of(head) is not model:
         return _decide(model, arguments, model, model.training and torch.is_grad_enabled())
@@ -112,7 +117,8 @@ def _decide_with_head(model: Any, arguments: Arguments) -> _Decision:
 
 
 def _decide(model: Any, arguments: Arguments, called: Any, hides_labels: bool) -> _Decision:
-    """`called` is the model or its body. With `hides_labels`, its caller may compute a loss."""
+    """The options are those of `called`, which is the model or its body. `hides_labels` says that
+    the caller may compute a loss from labels that are not among the arguments."""
     body, options = verified.body_of(model), called._torchmask_options
     training = as_in_first_run(model, "training", lambda: model.training)
     has_labels = model is not body and arguments.get("labels") is not None
@@ -154,8 +160,8 @@ def _decide(model: Any, arguments: Arguments, called: Any, hides_labels: bool) -
     plan = batch and batch.make_plan(host)
     packed = None
     if batch and plan:
-        may_predict_all = hides_labels and UNDER_LANGUAGE_HEAD in options
-        reason = _reads_padding(model, arguments, host, may_predict_all) or obstacle_in_modules()
+        has_unseen_labels = hides_labels and UNDER_LANGUAGE_HEAD in options
+        reason = _reads_padding(model, arguments, host, has_unseen_labels) or obstacle_in_modules()
         packed = batch.upload(plan, host) if _passes(model, "the blocks", reason) else None
     vars(model)["_torchmask_packed_last"] = packed is not None
     if packed is not None:
@@ -200,14 +206,14 @@ def _obstacle_to_packing(model: Any, arguments: Arguments, training: bool) -> st
 
 
 def _reads_padding(
-    model: Any, arguments: Arguments, host: Host, may_predict_all: bool
+    model: Any, arguments: Arguments, host: Host, has_unseen_labels: bool
 ) -> str | None:
     mask = host["mask"]
     if "labels" in host:
         targets, ignored = labels.targets_of(model, arguments, host)
         if ((targets != ignored) & ~mask).any():
             return "its loss reads a padded position, such as the last before a row's first label"
-    if may_predict_all and (~mask[:, :-1] & mask[:, 1:]).any():
+    if has_unseen_labels and (~mask[:, :-1] & mask[:, 1:]).any():
         return "it is not shown the labels, and a loss may read the last pad before a token"
     if verified.pools_last_token(model):
         pad = model.config.get_text_config().pad_token_id

@@ -30,9 +30,11 @@ _new_language_model.__module__ = "torchmask.nn"
 
 class Patched(Extension):
     _torchmask_new = staticmethod(_new_language_model)
-    _torchmask_options: frozenset[str] = frozenset()  # For a model from `type(patched)(config)`.
+    # A model that is built by `type(patched)(config)` has this class, but no options.
+    _torchmask_options: frozenset[str] = frozenset()
 
     def __getstate__(self) -> Any:
+        """Always stores the options, since a state without them stands for a model of 0.2.0."""
         state: Any = super().__getstate__()
         return state | {"_torchmask_options": self._torchmask_options}
 
@@ -78,6 +80,7 @@ def restore(model: Any) -> bool:
     return True
 
 
+# The functions that `_wrap_replacement` made. `functools.wraps` would copy a mark on them.
 _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 

@@ -78,7 +78,7 @@ def obstacle_in_call(body: Any, arguments: Arguments, training: bool) -> str | N
     if arguments.get("use_cache") or any(
         arguments.get(n) is not None for n in ("cache", "past_key_values")
     ):
-        # GRPO generates in training mode.
+        # Generation gets no warning. GRPO runs it in training mode, but with no gradients.
         return (
             "it is given a cache, or asked for one" if training and torch.is_grad_enabled() else ""
         )
