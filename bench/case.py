@@ -43,9 +43,8 @@ def run(case: Case, device: str, skipped_peers: list[str]) -> Row:
     }
     floor = workload.floor_bytes / measure.copy_bandwidth(device)
     torch.set_num_threads(case.threads or all_threads)
-    times = measure.median_times(
-        {"ours": workload.ours, **peers}, device, back_to_back=case.back_to_back
-    )
+    calls = {"ours": workload.ours, **peers}
+    times = measure.median_times(calls, device, back_to_back=case.back_to_back)
     torch.set_num_threads(all_threads)
 
     ours = times.pop("ours")
@@ -63,9 +62,15 @@ def run(case: Case, device: str, skipped_peers: list[str]) -> Row:
         "over_floor": round(ours / floor, 3),
         "speedup": round(speedup, 3),
         "scratch_bytes": measure.scratch_bytes(workload.ours, device),
+        # On the CPU, torch's count of memory would miss NumPy's.
+        **({"peak_bytes": _peaks_on_gpu(calls)} if device == "cuda" else {}),
         "target": str(case.target) if case.target else None,
         "met": met,
     }
+
+
+def _peaks_on_gpu(calls: dict[str, measure.Call]) -> dict[str, int]:
+    return {name: measure.peak_and_kept(call, "cuda")[0] for name, call in calls.items()}
 
 
 def describe(row: Row) -> str:

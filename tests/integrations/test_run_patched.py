@@ -101,6 +101,29 @@ ids = torch.arange(64).view(2, 32)
 print(transformers.BertForMaskedLM(config)(ids, labels=ids.where(ids < 9, -100)).logits)
 """
 
+SAVES = """
+import peft, torch, transformers
+
+config = transformers.LlamaConfig(
+    vocab_size=16, hidden_size=384, intermediate_size=8, num_hidden_layers=1, num_attention_heads=4
+)
+adapters = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+model = peft.get_peft_model(transformers.LlamaForCausalLM(config), adapters)
+torch.save(model, "model")
+torch.save({"model": model, "epoch": 3}, "checkpoint")
+"""
+
+LOADS = """
+import sys, torch
+
+model = torch.load(sys.argv[1], weights_only=False)
+model = model["model"] if sys.argv[1] == "checkpoint" else model
+ids = torch.arange(8 * 128).view(8, 128) % 15
+mask = torch.arange(128) < torch.tensor([128, 9, 30, 2, 50, 17, 64, 5])[:, None]
+model(ids, attention_mask=mask, labels=ids.where(mask, -100)).loss.backward()
+torch.save(torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]), "result")
+"""
+
 RUN = ["-m", "torchmask", "run"]
 
 
@@ -144,6 +167,13 @@ def test_every_option_under_accelerate_launch(tmp_path):
     before = [*launch, *RUN, "--share-prefixes", "--skip-ignored-labels"]
     report = report_if_like_stock(tmp_path, TRAINER, before, "SFT")
     assert "torchmask: fused 7 LoRA layers\ntorchmask: skipped" in report
+
+
+def test_a_model_that_is_loaded_whole(tmp_path):
+    python(tmp_path, SAVES, [])
+    for file in ("model", "checkpoint"):
+        report = report_if_like_stock(tmp_path, LOADS, [*RUN, "--skip-padding"], file)
+        assert "torchmask: fused 7 LoRA layers\ntorchmask: skipped 70% of" in report
 
 
 def test_skipping_ignored_labels(tmp_path):

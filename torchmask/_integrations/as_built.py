@@ -1,14 +1,16 @@
 """Applies `patch`'s rewrites to each module as the program builds it, so that no call pays for it.
 
 A layer is complete when it becomes another's child. A transformers model may never become one, and
-is complete when it has run `post_init`.
+is complete when it has run `post_init`. A model that `torch.load` returns has been through neither.
 """
 
 import functools
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -49,6 +51,7 @@ def patch_as_built(options: frozenset[str]) -> None:
             follow_models(_transformers_model())
 
     register_module_module_registration_hook(on_registration)
+    _on_load(lambda model: _apply(_OF_MODELS + _OF_LAYERS, Request(model, options, reported)))
 
 
 def watch_as_built() -> dict[str, str]:
@@ -64,6 +67,21 @@ def watch_as_built() -> dict[str, str]:
 
     register_module_module_registration_hook(on_registration)
     return advice
+
+
+def _on_load(visit: Callable[[Module], None]) -> None:
+    """Visits a module that `torch.load` returns, alone or as an entry of a checkpoint's dict."""
+    load = torch.load
+
+    @functools.wraps(load)
+    def visiting(*args: Any, **kwargs: Any) -> Any:
+        loaded = load(*args, **kwargs)
+        for entry in loaded.values() if isinstance(loaded, dict) else [loaded]:
+            if isinstance(entry, Module):
+                visit(entry)
+        return loaded
+
+    torch.load = visiting
 
 
 def _transformers_model() -> Any:
