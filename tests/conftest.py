@@ -39,6 +39,17 @@ def simd():
 
 
 @pytest.fixture
+def accelerator():
+    """In bfloat16 on the CPU. accelerate keeps those settings for the whole process."""
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    yield Accelerator(cpu=True, mixed_precision="bf16")
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture
 def any_size():
     """Lifts the sizes below which routes and `patch` leave a call as it is."""
     torchmask.load_ops()

@@ -12,8 +12,7 @@ import peft
 import pytest
 import torch
 import transformers
-from accelerate import Accelerator, hooks
-from accelerate.state import AcceleratorState
+from accelerate import hooks
 from accelerate.utils import convert_to_fp32
 from support import assert_same, run_python
 from tiny_models import VOCABULARY, labelled_batch, loss_and_gradients, tiny_model
@@ -406,14 +405,9 @@ def test_a_model_that_accelerate_wrapped_before():
 
 
 @pytest.mark.parametrize("unwraps", [False, True])
-def test_accelerates_autocast_keeps_the_option_until_unpatch(unwraps):
+def test_accelerates_autocast_keeps_the_option_until_unpatch(accelerator, unwraps):
     (model, _), batch = with_and_without(tiny_model(LLAMA)), labelled_batch()
-    AcceleratorState._reset_state(reset_partial_state=True)
-    try:
-        accelerator = Accelerator(cpu=True, mixed_precision="bf16")
-        model = accelerator.unwrap_model(accelerator.prepare(model), keep_fp32_wrapper=not unwraps)
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
+    model = accelerator.unwrap_model(accelerator.prepare(model), keep_fp32_wrapper=not unwraps)
     assert model(**batch).logits is None
     assert tm.unpatch(model) == [""]
     assert model(**batch).logits.shape == (*batch["labels"].shape, VOCABULARY)

@@ -12,8 +12,6 @@ import peft
 import pytest
 import torch
 import transformers
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from support import assert_same, run_python
 from tiny_models import (
     LAYOUTS,
@@ -512,20 +510,15 @@ def test_a_forward_that_was_hidden_before_patch(part):
 
 
 @pytest.mark.parametrize("prepared", ["before patch", "after patch"])
-def test_accelerates_mixed_precision(prepared):
+def test_accelerates_mixed_precision(accelerator, prepared):
     model, batch = model_named(LLAMA), padded_batch("left")
-    AcceleratorState._reset_state(reset_partial_state=True)
-    try:
-        accelerator = Accelerator(cpu=True, mixed_precision="bf16")
-        expected = accelerator.prepare(copy.deepcopy(model))(**batch).loss
-        steps = [accelerator.prepare, functools.partial(tm.patch, skip_padding=True)]
-        for step in steps if prepared == "before patch" else reversed(steps):
-            step(model)
-        with tokens_run() as counts:
-            torch.testing.assert_close(model(**batch).loss, expected, rtol=1e-2, atol=0)
-            accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**batch)
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
+    expected = accelerator.prepare(copy.deepcopy(model))(**batch).loss
+    steps = [accelerator.prepare, functools.partial(tm.patch, skip_padding=True)]
+    for step in steps if prepared == "before patch" else reversed(steps):
+        step(model)
+    with tokens_run() as counts:
+        torch.testing.assert_close(model(**batch).loss, expected, rtol=1e-2, atol=0)
+        accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**batch)
     assert counts == [batch["attention_mask"].sum()] * 2
 
 

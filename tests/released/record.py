@@ -68,7 +68,7 @@ def with_patched_lora(layer, quantisation=None):
     return model
 
 
-def language_model():
+def language_model(**options):
     config = transformers.LlamaConfig(
         vocab_size=16,
         hidden_size=8,
@@ -77,10 +77,20 @@ def language_model():
         num_attention_heads=2,
     )
     model = transformers.LlamaForCausalLM(config)
-    tm.patch(model, skip_ignored_labels=True)
-    ids = torch.randint(16, (2, 6))
-    batch = {"input_ids": ids, "labels": ids.masked_fill(ids % 2 == 0, -100)}
+    tm.patch(model, **options)
+    ids, mask = torch.randint(16, (2, 6)), torch.arange(6) < torch.tensor([[6], [4]])
+    ids[1, :2] = ids[0, :2]
+    labels = ids.where(mask & (ids % 2 == 1), -100)
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": labels}
     return {"model": model, "batch": batch, "loss": model(**batch).loss.detach()}
+
+
+def graph_layer():
+    from torch_geometric.nn import GATv2Conv
+
+    layer, graph = GATv2Conv(4, 8, heads=2), (torch.randn(5, 4), torch.randint(5, (2, 20)))
+    tm.patch(layer)
+    return {"layer": layer, "graph": graph, "output": layer(*graph).detach()}
 
 
 def main():
@@ -98,7 +108,9 @@ def main():
     groups = [tm.Groups(ids, 7), tm.Groups.from_offsets(torch.tensor([0, 3, 3, 8]), 9)]
     described = [{"groups": each, "ids": each.ids, "size": each.size} for each in groups]
     torch.save(described, out / "groups.pt")
-    torch.save(language_model(), out / "language_model.pt")
+    torch.save(language_model(skip_ignored_labels=True), out / "language_model.pt")
+    torch.save(language_model(share_prefixes=True), out / "packed_model.pt")
+    torch.save(graph_layer(), out / "graph_layer.pt")
     lines = (
         f" {json.dumps(name)}: {json.dumps(parameters_of(function))}"
         for name, function in public_callables().items()

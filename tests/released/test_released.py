@@ -1,7 +1,7 @@
 """What each release stored still opens, and calls that it accepted still bind.
 
-record.py wrote v1/ under commit 5ae156f, and v2/ under bc1f0b8, which is 0.2.0. Those files must
-never be written again.
+record.py wrote v1/ under commit 5ae156f, v2/ under bc1f0b8, which is 0.2.0, and v3/ under 0.3.0.
+Those files must never be written again.
 """
 
 import json
@@ -11,18 +11,18 @@ from pathlib import Path
 import pytest
 import torch
 from record import behaviour_of, parameters_of
-from support import assert_same
+from support import assert_same, needs_geometric
 from torch.testing import assert_close
 
 import torchmask as tm
+from torchmask._integrations import tally
 
 HERE = Path(__file__).parent
-VERSIONS = ["v1", "v2"]
+VERSIONS = ["v1", "v2", "v3"]
 SIGNATURES = {v: json.loads((HERE / v / "signatures.json").read_text()) for v in VERSIONS}
 MODELS = [
     *(f"{v}/{name}" for v in VERSIONS for name in ("modules", "patched", "patched_lora")),
-    "v2/patched_4bit_lora",
-    "v2/patched_8bit_lora",
+    *(f"{v}/patched_{bits}bit_lora" for v in VERSIONS[1:] for bits in (4, 8)),
 ]
 
 
@@ -40,12 +40,28 @@ def test_a_stored_model_gives_what_it_gave(name):
     assert model.eval()(stored["input"]).shape == stored["behaviour"][0].shape
 
 
-def test_a_stored_language_model_still_skips_ignored_labels():
-    stored = load("v2/language_model")
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_a_stored_language_model_still_skips_ignored_labels(version):
+    stored = load(f"{version}/language_model")
     output = stored["model"](**stored["batch"])
     assert output.logits is None
     assert_close(output.loss, stored["loss"])
     assert tm.unpatch(stored["model"]) == [""]
+
+
+def test_a_stored_model_still_runs_each_token_once(any_size):
+    stored, skipped = load("v3/packed_model"), tally.positions["skipped"]
+    assert_close(stored["model"](**stored["batch"]).loss, stored["loss"])
+    # Two are padding and two are shared, and a packed call runs one token besides the batch's.
+    assert tally.positions["skipped"] - skipped == 3
+    assert tm.unpatch(stored["model"]) == ["", "model"]
+
+
+@needs_geometric
+def test_a_stored_graph_layer(any_size):
+    stored = load("v3/graph_layer")
+    assert_close(stored["layer"](*stored["graph"]), stored["output"])
+    assert tm.unpatch(stored["layer"]) == [""]
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -56,8 +72,9 @@ def test_a_stored_packed_mask(device, version):
     assert stored["packed"].count == stored["mask"].sum()
 
 
-def test_stored_groups(device):
-    for stored in load("v2/groups", device):
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_stored_groups(device, version):
+    for stored in load(f"{version}/groups", device):
         groups, ids = stored["groups"], stored["ids"]
         assert_same(groups.ids, ids)
         counts = ids[ids >= 0].bincount(minlength=stored["size"])
