@@ -46,6 +46,9 @@ constexpr int64_t kUnsortedElements = 1 << 18;
 // each of at least this many bytes, so that few cache lines have two writers.
 constexpr int64_t kEnoughPieces = 64, kUnsharedBytes = 256;
 
+// Rows of terms that are at most this wide are written in batches of this many elements.
+constexpr int kNarrowTermWidth = 128, kNarrowTermElements = 512;
+
 // A digit's histogram should stay in L1. Each block of the list has one.
 constexpr int kSortDigitBits = 11, kSortBlocks = 64;
 
