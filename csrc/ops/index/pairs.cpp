@@ -94,12 +94,7 @@ void gather_into(const Backend& backend, const Tensor& table, const Span& span,
   const bool is_wide = axis.inner * table.element_size() >= job::Gather::kWideRowBytes;
   if (!table.is_contiguous() || (indices.aligned && !is_wide))
     return copy_pairs(backend, table, span, indices, fill, members, /*to_table=*/false);
-  const View source = view_of(table);
-  Widening wide(table.element_size(), axis.inner);
-  wide.allow_for(source);
-  const job::Gather job{wide.element_size(), axis.outer, wide.inner(),       indices,
-                        wide(source),        {{}, fill}, members.data_ptr(), order};
-  backend.run(&job);
+  copy_rows_by(backend, table, axis, indices, members, fill, order);
 }
 
 void put_pairs(const Backend& backend, const Tensor& table, const Span& span,

@@ -114,9 +114,7 @@ Tensor SegmentPlan::sorted(const Backend& backend, const Tensor& list) const {
                         IndexMode::kFill,
                         Divider(members),
                         nullptr};
-  const View input{const_cast<void*>(list.const_data_ptr()), layout_of(members, 1)};
-  const job::Gather job{int(list.element_size()), 1, 1, indices, input, {}, output.data_ptr()};
-  backend.run(&job);
+  copy_rows_by(backend, list, Axis({members}, 0, 1), indices, output);
   return output;
 }
 

@@ -71,6 +71,12 @@ bool has_head_for_each_element(const Tensor& rows, int64_t heads, const Edges& e
          rows.scalar_type() == accumulator_of(rows.scalar_type());
 }
 
+// As the gradient of a sum is. Each member is a group of its own, and needs no arithmetic.
+bool is_plain_gather(Maybe values, Maybe weights, const Edges& edges) {
+  return !edges.groups.ids.defined() && edges.sources.ids.defined() && !weights &&
+         !edges.slopes.kind && values->is_contiguous();
+}
+
 Tensor spmm_kernel(Maybe values, Maybe weights, Maybe base, SymInt size, int64_t reduction,
                    bool includes_base, const Edges& given) {
   const bool rectifies = given.slopes.kind == job::Slopes::kRelu;
@@ -101,6 +107,13 @@ Tensor spmm_kernel(Maybe values, Maybe weights, Maybe base, SymInt size, int64_t
     const Tensor terms =
         weights ? spmm(*values, *weights, {alone, edges.sources}, members) : *values;
     return mean_by_limbs(terms, or_undefined(base), members, sum);
+  }
+  if (is_plain_gather(values, weights, edges)) {
+    const Tensor sources = edges.sources.ids.contiguous();
+    const SortParts sort(edges.sources.sort, model.size(1));
+    copy_rows_by(backend, model, Axis(model.sizes(), 1, 1),
+                 resolved_indices(sources, model.size(1)), output, {}, sort.order);
+    return output;
   }
   Terms terms(dtype, model.size(0), model.size(2), or_undefined(values), edges,
               or_undefined(weights));

@@ -74,6 +74,17 @@ Integers integers_of(const Tensor& tensor, int64_t first) {
           tensor.scalar_type() == at::kLong};
 }
 
+void copy_rows_by(const Backend& backend, const Tensor& table, const Axis& axis,
+                  const Indices& indices, const Tensor& output, const Constant& fill,
+                  Integers order) {
+  const View source = view_of(table);
+  Widening wide(table.element_size(), axis.inner);
+  wide.allow_for(source);
+  const job::Gather job{wide.element_size(), axis.outer, wide.inner(),      indices,
+                        wide(source),        {{}, fill}, output.data_ptr(), order};
+  backend.run(&job);
+}
+
 CheckedIndices::CheckedIndices(const Backend& backend, const Tensor& index, at::IntArrayRef block,
                                OptionalDim along, IndexMode mode, bool check)
     : backend_(backend), index_(index.contiguous()) {

@@ -57,6 +57,11 @@ inline Indices resolved_indices(const Tensor& rows, int64_t length) {
   return {rows.const_data_ptr(), type, rows.numel(), IndexMode::kFill, Divider(length), nullptr};
 }
 
+// Copies rows of a contiguous table, as job::Gather does. `output` is contiguous and not empty.
+void copy_rows_by(const Backend& backend, const Tensor& table, const Axis& axis,
+                  const Indices& indices, const Tensor& output, const Constant& fill = {},
+                  Integers order = {});
+
 // A job's Indices, with the memory that holds them and receives a bad one.
 class CheckedIndices {
  public:
