@@ -110,7 +110,9 @@ def _most_edges(model: Any) -> int:
 def _largest(name: str, compiles: bool) -> Row:
     torch.compiler.reset()
     stock = make_net(name, "cuda")
-    compiled = {"compiled": torch.compile(stock, dynamic=True)} if compiles else {}
+    # That analysis fails an assertion of torch 2.11's on GAT with dynamic shapes.
+    options: dict[str, Any] = {"triton.coalesce_tiling_analysis": False}
+    compiled = {"compiled": torch.compile(stock, dynamic=True, options=options)} if compiles else {}
     models = {"stock": stock, **compiled, "ours": _patched(stock)}
     found = {name: _most_edges(model) for name, model in models.items()}
     return {"million_edges": found, "target": None, "met": None}
