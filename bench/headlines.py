@@ -52,10 +52,12 @@ def table_of_ops(find: Find) -> str:
         row = find("large", name)
         peers = row["peers_us"]
         best = min(peers, key=peers.get)
-        stock, peer, ours, floor = (
-            f"{time / 1e3:.2f} ms"
-            for time in (peers["stock"], peers[best], row["ours_us"], row["floor_us"])
+        times = peers | {"ours": row["ours_us"]}
+        stock, peer, ours = (
+            f"{times[name] / 1e3:.2f} ms, {row['peak_bytes'][name] / 2**30:.2f} GiB"
+            for name in ("stock", best, "ours")
         )
+        floor = f"{row['floor_us'] / 1e3:.2f} ms"
         return [title, stock, f"{peer} ({_PEERS_OF_OPS.get(best, best)})", ours, floor]
 
     header = ["Op", *SERIES[:2], "torchmask", "A copy of as many bytes"]
