@@ -6,7 +6,22 @@
 namespace torchmask::cpu {
 namespace {
 
-// Does the job for indices that are all rows as they stand, in loops that vectorise.
+// The rows of aligned indices. It counts its way along, where Indices::origin would divide twice.
+template <class Index, class Id>
+void place_aligned(const Indices& indices, int64_t begin, int64_t end, Id* rows) {
+  const auto* index = static_cast<const Index*>(indices.data);
+  const int64_t step = indices.step.value(), per_batch = indices.per_batch.value(),
+                batch_rows = indices.axis.value() * step;
+  int64_t within = begin % per_batch, column = within % step;
+  int64_t origin = begin / per_batch * batch_rows;
+  for (int64_t j = begin; j < end; ++j) {
+    rows[j] = origin + index[j] * step + column;
+    if (++column == step) column = 0;
+    if (++within == per_batch) within = 0, origin += batch_rows;
+  }
+}
+
+// Does the job for indices that need no mode, in loops that do not ask for it.
 template <class Index>
 bool copy_if_in_range(const job::Resolve& job, int64_t begin, int64_t end) {
   const auto* index = static_cast<const Index*>(job.indices.data);
@@ -15,9 +30,12 @@ bool copy_if_in_range(const job::Resolve& job, int64_t begin, int64_t end) {
   for (int64_t j = begin; j < end; ++j) signs |= uint64_t(index[j]) | (last - index[j]);
   if (signs >> 63) return false;
   if (!job.rows.data) return true;
-  job.rows.wide
-      ? void(std::copy(index + begin, index + end, static_cast<int64_t*>(job.rows.data) + begin))
-      : void(std::copy(index + begin, index + end, static_cast<int32_t*>(job.rows.data) + begin));
+  const auto write = [&](auto* rows) {
+    job.indices.aligned ? place_aligned<Index>(job.indices, begin, end, rows)
+                        : void(std::copy(index + begin, index + end, rows + begin));
+  };
+  job.rows.wide ? write(static_cast<int64_t*>(job.rows.data))
+                : write(static_cast<int32_t*>(job.rows.data));
   return true;
 }
 
@@ -33,8 +51,7 @@ template <>
 void run(const job::Resolve& job) {
   constexpr int64_t kBlock = 1024;
   const IndexType type = job.indices.type;
-  const bool may_copy = (type == IndexType::kInt32 || type == IndexType::kInt64) &&
-                        !(job.indices.aligned && job.rows.data);
+  const bool may_copy = type == IndexType::kInt32 || type == IndexType::kInt64;
   const auto try_copy =
       type == IndexType::kInt32 ? copy_if_in_range<int32_t> : copy_if_in_range<int64_t>;
   parallel_for(job.indices.count, grain_for(4), [&](int64_t begin, int64_t end) {
