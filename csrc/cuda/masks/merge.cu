@@ -82,7 +82,8 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(
   }
   __pipeline_commit();
 
-  const bool in_place = op.background.data == op.output.data;
+  // Several sources only ever fill a new tensor, which no other stream can be writing.
+  const bool in_place = kSources == 1 && op.background.data == op.output.data;
   const int length = overlap(first, kSlice<T>, op.numel);
   const int64_t origin = o * op.numel + first;
   Vec<T> merged[kVectors];
