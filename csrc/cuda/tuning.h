@@ -11,7 +11,7 @@ constexpr int kThreads = 128;
 // Resident threads a multiprocessor, for __launch_bounds__, which limits their registers.
 constexpr int kDropoutThreads = 768;
 constexpr int kProductThreads = 512;
-constexpr int kReduceThreads = 896, kScalarReduceThreads = 512;
+constexpr int kReduceThreads = 896, kScalarReduceThreads = 512, kTiedSumThreads = 640;
 constexpr int kDotThreads = 1024, kSlopedDotThreads = 768;
 
 // 16-byte vectors that a thread has in flight.

@@ -119,6 +119,7 @@ def edges(device):
             for y in (
                 tm.edge_dot(x, x.flip(0), to, fro),
                 tm.aggregate(x, to, index=fro, weights=scores),
+                tm.aggregate(x, to, "amax", index=fro),
                 additive_scores(x, x.flip(0), to, fro, x[0].detach(), 0.25),
                 aggregate_relu(x, scores[..., None].expand(-1, -1, width), to, fro),
             ):

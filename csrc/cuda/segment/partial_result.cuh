@@ -6,9 +6,6 @@
 
 namespace torchmask::cuda {
 
-// The kind of a reduction is fixed at compile time. Whether an extreme is a maximum is not.
-enum class Kind { kSum, kExtreme, kSloped };
-
 template <class F>
 __device__ F combine(Kind kind, bool is_max, F a, F b) {
   if (kind != Kind::kExtreme) return plus(a, b);

@@ -23,15 +23,18 @@ struct Grid {
   int products, lane_bits;
 };
 
+constexpr int resident_blocks(Kind kind) {
+  return (kind == Kind::kSloped ? tuning::kSlopedDotThreads : tuning::kDotThreads) / kThreads;
+}
+
 // The block first looks up all of its rows, one product to a thread. So the loads of the rows wait
 // for no index, and no two lanes of a team repeat that work.
-template <class Type, int N, bool kSloped, class Id>
-__global__ __launch_bounds__(kThreads,
-                             (kSloped ? tuning::kSlopedDotThreads : tuning::kDotThreads) /
-                                 kThreads) void sddmm_kernel(const __grid_constant__ Job job,
-                                                             const __grid_constant__ Grid grid) {
+template <class Type, int N, Kind kKind, class Id>
+__global__ __launch_bounds__(kThreads, resident_blocks(kKind)) void sddmm_kernel(
+    const __grid_constant__ Job job, const __grid_constant__ Grid grid) {
   using F = typename Type::F;
   using Piece = Columns<N, 1>;
+  constexpr bool kSloped = kKind != Kind::kSum, kIsAdditive = kKind == Kind::kLeakySum;
   constexpr int kBatch = kSloped ? tuning::kSlopedDotVectors : tuning::kDotVectors;
   const job::Terms& terms = job.terms;
   const job::Slopes& slopes = terms.slopes;
@@ -62,7 +65,7 @@ __global__ __launch_bounds__(kThreads,
 #pragma unroll 1
     for (int done = thread; done < pieces; done += lanes) {
       typename Piece::template Elements<Type> values[kBatch], factors[kBatch];
-      SlopeOperands<Type, Piece> operands[kBatch];
+      SlopeOperands<Type, Piece, kKind> operands[kBatch];
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
         const Product<Id> product = products[next + u * teams];
@@ -75,9 +78,9 @@ __global__ __launch_bounds__(kThreads,
         const Piece piece(head * grid.head_pieces + column, 0, INT64_MAX);
         const auto load = [&](const job::Rows& rows, Id row) {
           return piece.template load<Type>(rows.data, rows.start(0, std::make_unsigned_t<Id>(row)),
-                                           exists && (!kSloped || rows.data));
+                                           exists && (kKind != Kind::kSloped || rows.data));
         };
-        values[u] = load(terms.values, product.source);
+        values[u] = load(terms.values, kIsAdditive ? 0 : product.source);
         factors[u] = load(job.factors, product.group);
         if constexpr (kSloped) {
           operands[u].load(terms, piece, 0, head, product.member,
@@ -92,9 +95,10 @@ __global__ __launch_bounds__(kThreads,
         }
       };
       if constexpr (kSloped) {
-        slopes.with_kind([&](auto kind) {
+        with_slope_kind<kKind>(slopes, [&](auto kind) {
           add([&](int u, int e) {
-            const F factor = job.form == Job::kAdditive ? operands[u].sum(e) : factors[u][e];
+            const F factor =
+                kIsAdditive || job.form == Job::kAdditive ? operands[u].sum(e) : factors[u][e];
             return dots[u] + operands[u].template times<decltype(kind)::value>(
                                  slopes, e, values[u][e] * factor);
           });
@@ -131,9 +135,12 @@ void launch_sddmm(const Job& job, const Queue& queue) {
          (products * pieces > tuning::kDotPiecesPerBlock ||
           job.members * slices < int64_t{products} * tuning::kLeastDotBlocks))
     products /= 2;
-  launch(queue,
-         job.terms.slopes.kind ? sddmm_kernel<Type, N, true, Id> : sddmm_kernel<Type, N, false, Id>,
-         ceil_div(job.members * slices, products), job,
+  auto kernel = job.terms.slopes.kind ? sddmm_kernel<Type, N, Kind::kSloped, Id>
+                                      : sddmm_kernel<Type, N, Kind::kSum, Id>;
+  if constexpr (N == kPerVector<BitsOf<Type>>) {
+    if (job.form == Job::kAdditive) kernel = sddmm_kernel<Type, N, Kind::kLeakySum, Id>;
+  }
+  launch(queue, kernel, ceil_div(job.members * slices, products), job,
          Grid{Divider(slices), Divider(job.parts()), pieces, products, lane_bits});
 }
 

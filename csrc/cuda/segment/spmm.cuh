@@ -15,7 +15,8 @@ class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> 
   using Base = PartialResult<Type, Own, kKind>;
   using Base::job_, Base::columns_, Base::o_, Base::load, Base::fold, Base::write, Base::reset;
   using typename Base::Elements, typename Base::F;
-  static constexpr bool kSloped = kKind == Kind::kSloped;
+  static constexpr bool kSloped = kKind >= Kind::kSloped, kHoldsRowOfGroup = kKind > Kind::kSloped;
+  static constexpr bool kHasWeights = kKind != Kind::kTieCount && kKind != Kind::kTiedSum;
   // Members in flight. Each piece of each of their rows takes at least a register.
   static constexpr int kBatch =
       (N > 1 && !kSloped ? tuning::kReduceVectors : tuning::kScalarReduceVectors) * 16 /
@@ -24,7 +25,10 @@ class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> 
  public:
   __device__ Reducer(const job::Spmm& job, int64_t o, int64_t head, const Own& columns,
                      int64_t first)
-      : Base(job, o, columns), head_(head), group_(entry<Id>(job.segments.keys, first)) {}
+      : Base(job, o, columns), head_(head), group_(entry<Id>(job.segments.keys, first)) {
+    open_group();
+    if (kKind == Kind::kLeakySum) only_values_ = load(job.terms.values, 0, true);
+  }
 
   // Writes each group but the last, which stays open.
   __device__ void take_members(const HeadAndTail& ends) {
@@ -39,16 +43,19 @@ class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> 
         groups[u] = entry(job_.segments.keys, positions[u]);
       }
       look_up(job_.segments.order, members);
-      read_weights(terms.weights, members, kHasHeads ? head_ : 0, weights);
+      read_weights(kHasWeights ? terms.weights : job::Weights{}, members, kHasHeads ? head_ : 0,
+                   weights);
       find_ends({terms.sources.rows, kHasHeads && terms.sources.are_sorted}, positions, members,
                 sources);
 
       Elements values[kBatch];
-      SlopeOperands<Type, Own> operands[kBatch];
+      SlopeOperands<Type, Own, kKind> operands[kBatch];
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
         const bool reads = first + u < ends.count && groups[u] != kNoRow && sources[u] != kNoRow;
-        values[u] = load(terms.values, sources[u], reads && (!kSloped || terms.values.data));
+        values[u] = kKind == Kind::kLeakySum
+                        ? only_values_
+                        : load(terms.values, sources[u], reads && (!kSloped || terms.values.data));
         if constexpr (kSloped)
           operands[u].load(terms, columns_, o_, head_, members[u], groups[u], sources[u]);
       }
@@ -59,14 +66,18 @@ class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> 
           write(group_, first + u - opened_at_);
           reset();
           group_ = groups[u], opened_at_ = first + u;
+          open_group();
         }
+        if (kKind == Kind::kLeakySum && sources[u] == kNoRow) continue;
+        if (kHoldsRowOfGroup) operands[u].use_row_of_group(row_of_group_);
         if (sources[u] == kNoRow) weights[u] = 1;  // It may be NaN.
         const auto term = [&](int e) { return times(values[u][e], weights[u]); };
         if constexpr (kSloped) {
-          terms.slopes.with_kind([&](auto kind) {
+          const bool counts = kKind == Kind::kSloped ? terms.counts_ties : kKind == Kind::kTieCount;
+          with_slope_kind<kKind>(terms.slopes, [&](auto kind) {
             fold([&](int e) {
-              return operands[u].template times<decltype(kind)::value>(
-                  terms.slopes, e, terms.counts_ties ? F{1} : term(e));
+              return operands[u].template times<decltype(kind)::value>(terms.slopes, e,
+                                                                       counts ? F{1} : term(e));
             });
           });
         } else {
@@ -82,6 +93,11 @@ class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> 
   }
 
  private:
+  __device__ void open_group() {
+    if (kHoldsRowOfGroup) row_of_group_ = load(job_.terms.slopes.left, group_, group_ != kNoRow);
+  }
+
+  Elements row_of_group_, only_values_;
   const int64_t head_;
   Id group_;
   int opened_at_ = 0;
@@ -98,8 +114,10 @@ __device__ inline Segment groups_from(const Segments& segments, int64_t block) {
 
 // Slopes, and rows that are not made of vectors, need more registers.
 constexpr int resident_blocks(int n, Kind kind) {
-  return (n > 1 && kind != Kind::kSloped ? tuning::kReduceThreads : tuning::kScalarReduceThreads) /
-         kThreads;
+  const int threads = n == 1 || kind == Kind::kSloped ? tuning::kScalarReduceThreads
+                      : kind == Kind::kTiedSum        ? tuning::kTiedSumThreads
+                                                      : tuning::kReduceThreads;
+  return threads / kThreads;
 }
 
 template <class Type, int N, Kind kKind, class Id, bool kHasHeads>

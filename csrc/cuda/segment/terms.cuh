@@ -5,6 +5,18 @@
 
 namespace torchmask::cuda {
 
+// What a kernel knows of its job at compile time. kSloped serves every sum with slopes. The kinds
+// after it are the cases in which layers spend their time. They hold fewer operands in registers,
+// and so have more rows in flight.
+enum class Kind {
+  kSum,
+  kExtreme,  // A maximum or a minimum.
+  kSloped,
+  kTieCount,  // The number of terms that attain an extreme, with no weights.
+  kTiedSum,   // The gradient of that extreme.
+  kLeakySum,  // GATv2's: the slopes are a leaky ReLU's, and all values are one row.
+};
+
 // A thread's columns: kPieces pieces of N elements, `step` pieces apart, so that a team's accesses
 // coalesce. N fills 16 or 8 bytes if the heads are made of such aligned pieces, and is 1 otherwise.
 template <int N, int kPieces>
@@ -149,9 +161,25 @@ __device__ void read_weights(const job::Weights& given, const Id (&members)[kBat
   for (int u = 0; u < kBatch; ++u) weights[u] = given.of<F>(members[u], head);
 }
 
+// As Slopes::with_kind, which needs no branch if the kernel's Kind decides it.
+template <Kind kKind, class Body>
+__device__ void with_slope_kind(const job::Slopes& slopes, const Body& body) {
+  using Slopes = job::Slopes;
+  if constexpr (kKind == Kind::kSloped) {
+    slopes.with_kind(body);
+  } else {
+    body(std::integral_constant<Slopes::Kind, kKind == Kind::kTieCount  ? Slopes::kTiesOfGroup
+                                              : kKind == Kind::kTiedSum ? Slopes::kTiesOfSource
+                                                                        : Slopes::kLeakyRelu>{});
+  }
+}
+
 // What the slopes of a thread's columns of one term are worked out from.
-template <class Type, class Own>
+template <class Type, class Own, Kind kKind = Kind::kSloped>
 class SlopeOperands {
+  static constexpr bool kIsGeneral = kKind == Kind::kSloped;
+  using Elements = typename Own::template Elements<Type>;
+
  public:
   using F = typename Type::F;
 
@@ -163,28 +191,32 @@ class SlopeOperands {
     const bool exists = group != kNoRow, has_source = exists && source != kNoRow;
     const auto row = [&](const job::Rows& rows, Id id, bool reads) {
       return columns.template load<Type>(rows.data, rows.start(o, std::make_unsigned_t<Id>(id)),
-                                         reads && rows.data);
+                                         reads && (!kIsGeneral || rows.data));
     };
     // The zeros of a member without a source can tie too.
-    left_ = row(slopes.left, slopes.left_is_by_member ? member : group,
+    left_ = row(slopes.left, kIsGeneral && slopes.left_is_by_member ? member : group,
                 slopes.are_ties() ? exists : has_source);
     right_ = row(slopes.right, source, has_source);
-    weight_ = has_source ? slopes.weights.of<F>(member, head) : F{1};
-    bits_ = slopes.bits ? columns.load_bits(slopes.bits + member * terms.mask_bytes()) : 0;
+    weight_ = kIsGeneral && has_source ? slopes.weights.of<F>(member, head) : F{1};
+    bits_ = kIsGeneral && slopes.bits ? columns.load_bits(slopes.bits + member * terms.mask_bytes())
+                                      : 0;
   }
+
+  // For a caller that holds the group's row. The compiler then drops the load of it above.
+  __device__ void use_row_of_group(const Elements& row) { left_ = row; }
 
   __device__ F sum(int e) const { return left_[e] + right_[e]; }
 
-  template <job::Slopes::Kind kKind>
+  template <job::Slopes::Kind kSlopes>
   __device__ F times(const job::Slopes& slopes, int e, F term) const {
-    return slopes.times<kKind>(term, left_[e], right_[e], bits_ >> e & 1, [&](F value) {
+    return slopes.times<kSlopes>(term, left_[e], right_[e], bits_ >> e & 1, [&](F value) {
       const F product[1] = {value * weight_};
-      return Type::widen(narrow<Type>(product).get(0));
+      return kIsGeneral ? Type::widen(narrow<Type>(product).get(0)) : value;
     });
   }
 
  private:
-  typename Own::template Elements<Type> left_, right_;
+  Elements left_, right_;
   F weight_;
   uint32_t bits_;
 };
