@@ -214,6 +214,13 @@ class Doubled(torch.autograd.Function):
         return grad * 2
 
 
+class DoubledInPlace(Doubled):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+
 def scripted(source):
     return torch.jit.CompilationUnit(f"def f(x):\n    return {source}\n").f
 
@@ -260,13 +267,29 @@ def hooks_the_gradient(x_j, weight, **_):
     return x_j * weight
 
 
+def hooks_what_a_function_takes(x_j, **_):
+    x_j.register_hook(lambda grad: grad * 3)
+    return Doubled.apply(x_j) + x_j.mul_(2)
+
+
+def takes_a_force(x_j, **_):
+    energy = (Doubled.apply(x_j).sin() + scripted("x * x")(x_j) + x_j.cos()).sum()
+    return torch.autograd.grad(energy, x_j, create_graph=True)[0]
+
+
+def writes_through_a_scripted_view(x_j, **_):
+    scripted("x.view(x.size(0), 2, -1)")(x_j)[:, 0].mul_(3)
+    return x_j
+
+
 MESSAGES = {
     **{
         f.__name__: f
         for f in (
             *(attends, writes_through_a_view, writes_to_the_nodes, writes_to_the_weight),
             *(writes_after_a_sum, looks_without_gradients_first, hooks_the_gradient),
-            writes_to_the_addend,
+            *(writes_to_the_addend, hooks_what_a_function_takes, takes_a_force),
+            writes_through_a_scripted_view,
         )
     },
     "an addend": lambda x_i, x_j, **_: x_i.sin() + x_j,
@@ -279,6 +302,7 @@ MESSAGES = {
     ),
     "a function": lambda x_j, weight, **_: Doubled.apply(x_j * weight),
     "a function after a write": lambda x_j, **_: Doubled.apply(x_j.mul_(3)) + Doubled.apply(x_j),
+    "a function that writes": lambda x_j, **_: DoubledInPlace.apply(x_j.contiguous()) + x_j,
     "TorchScript": lambda x_j, weight, **_: scripted("x.sin()")(x_j * weight),
     "TorchScript that writes": lambda x_j, **_: scripted("x.mul_(2)")(x_j) + x_j,
     "torchmask's own op": lambda x_j, **_: tm.dropout(x_j, seed=1),
@@ -302,6 +326,31 @@ def test_a_users_own_message(device, message, aggr):
     compare(Own(MESSAGES[message], aggr), x, lambda model: model(x, edge_index))
 
 
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_gathered_tensor_that_is_given_a_gradient(device, has_gradients):
+    @torch.enable_grad()
+    def message(x_j, **_):
+        x_j.requires_grad_().retain_grad()
+        (Doubled.apply(x_j).sin() + x_j.cos()).sum().backward()
+        return x_j.grad
+
+    x, edge_index = graph(device)
+    with torch.set_grad_enabled(has_gradients):
+        assert_close(*(m(x.detach(), edge_index) for m in with_and_without(Own(message), device)))
+
+
+def test_an_extension_that_reads_memory_gets_an_error_and_a_remedy():
+    def address(tensor):  # As pybind does, it bypasses `__torch_function__`.
+        with torch._C.DisableTorchFunctionSubclass():
+            return tensor.data_ptr()
+
+    model, _ = with_and_without(Own(lambda x_j, **_: x_j * bool(address(x_j))))
+    with pytest.raises(RuntimeError, match=r"Pass it x_j\.contiguous"):
+        model(*graph("cpu"))
+    model.function = lambda x_j, **_: x_j * bool(address(x_j.contiguous()))
+    assert model(*graph("cpu")).any()
+
+
 class WritesToItsWeights(gnn.GATConv):
     def message(self, x_j, alpha):
         alpha *= torch.linspace(0, 2, len(alpha)).to(alpha)[:, None]
@@ -321,6 +370,16 @@ def test_a_users_part_of_a_stock_layer_may_write(device):
         layer_named("SAGEConv", aggr=WritesThroughAView()),
     ):
         compare(layer, x, lambda model: model(x, edge_index))
+
+
+@pytest.mark.parametrize("register", ["register_forward_pre_hook", "register_forward_hook"])
+def test_a_hook_inside_a_stock_layer_may_hook_the_gradient(device, register):
+    def hook(_, inputs, *output):
+        inputs[0].register_hook(lambda grad: grad * 3)
+
+    layer, (x, edge_index) = layer_named("GeneralConv"), graph(device)
+    getattr(layer.lin_msg, register)(hook)
+    compare(layer, x, lambda model: model(x, edge_index))
 
 
 @pytest.mark.parametrize("kind", ["GINEConv", "GENConv"])
@@ -349,13 +408,21 @@ def test_a_patched_class_makes_layers_and_joins_no_registry():
     assert names == []
 
 
-def test_a_layer_that_was_explained_and_pickled_unpatches():
-    (model, stock), inputs = with_and_without(layer_named("SAGEConv")), graph("cpu")
+@pytest.mark.parametrize("explained", ["before patch", "after patch"])
+def test_a_layer_that_was_explained_fuses_pickles_and_unpatches(explained):
+    stock, inputs = layer_named("SAGEConv").double(), graph("cpu")
+    model = copy.deepcopy(stock)
+    if explained == "after patch":
+        tm.patch(model)
     model.explain = True
     model.explain = False
-    model = pickle.loads(pickle.dumps(model))
-    tm.unpatch(model)
-    assert_close(model(*inputs), stock(*inputs))
+    tm.patch(model)
+    for each in (pickle.loads(pickle.dumps(model)), model):
+        for fuses in (True, False):
+            with mock.patch.object(sorts, "Groups", wraps=sorts.Groups) as sort:
+                assert_close(each(*inputs), stock(*inputs))
+            assert sort.called == fuses
+            tm.unpatch(each)
 
 
 def test_a_gathered_tensor_that_outlives_the_call(device):
@@ -502,17 +569,20 @@ def test_it_compiles_whole_scripts_and_becomes_heterogeneous():
     fused = heterogeneous(*inputs)
     assert tm.unpatch(heterogeneous)
     assert_close(fused, heterogeneous(*inputs))
+    assert_close(torch.jit.script(model)(x, edge_index), expected)
 
 
 def test_it_pickles_and_unpatches(tmp_path):
-    model, stock = with_and_without(layer_named("GATConv"))
+    """In this flow, only the `propagate` that is generated for the class gives stock's values."""
+    model, stock = with_and_without(layer_named("GATConv", flow="target_to_source"))
     x, edge_index = graph("cpu")
     torch.save((model, x, edge_index, stock(x, edge_index)), tmp_path / "saved")
-    run_python(f"""
+    process = run_python(f"""
 import torch, torchmask as tm
 model, x, edge_index, expected = torch.load({str(tmp_path / "saved")!r}, weights_only=False)
 with tm.override():
     torch.testing.assert_close(model(x, edge_index), expected)
 assert tm.unpatch(model) == [""]
 """)
+    assert process.returncode == 0, process.stderr
     assert (tm.patch(model), tm.unpatch(model), type(model)) == ([], [""], gnn.GATConv)

@@ -23,6 +23,11 @@ class Dropouts(ClassSwap):
             if own_class(module) in _CLASSES or self.is_patched(module):
                 yield name, module
 
+    def apply(self, name: str, module: Module, request: Request) -> list[Module]:
+        if not self.is_patched(module):
+            vars(module)["_torchmask_replaces"] = own_class(module)
+        return super().apply(name, module, request)
+
     def undo(self, module: Module) -> bool | str:
         # torch has no module that shares dims.
         return not getattr(module, "shared_dims", None) and super().undo(module)

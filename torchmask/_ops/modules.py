@@ -1,5 +1,6 @@
 """The modules that `torchmask.nn` exports."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -34,6 +35,15 @@ class _Module:
                     Tensor, tracer.create_proxy("call_method", "forward", (self, input), {})
                 )
         return self._drop(input)
+
+    def __prepare_scriptable__(self) -> Any:
+        """TorchScript cannot compile this class, so it gets the module that `patch` replaced."""
+        module = copy.copy(self)
+        stock = vars(module).pop("_torchmask_replaces", None)
+        if stock is None or getattr(self, "shared_dims", None):
+            return self
+        module.__class__ = stock
+        return module
 
 
 class Dropout(_Module, torch.nn.Dropout):

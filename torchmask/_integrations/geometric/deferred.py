@@ -18,13 +18,17 @@ from torchmask._ops.aggregate import aggregate
 
 REALS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
+_ATTRIBUTES = vars(torch._C.TensorBase)
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "requires_grad")
 _QUERIES = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point}
 _QUERIES |= {getattr(Tensor, name).__get__ for name in _PROPERTIES}
 _PRODUCTS = {Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul}
 _SUMS = {Tensor.add, Tensor.__add__, Tensor.__radd__, torch.add}
 _NEED_ITS_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad}
-_NEED_ITS_GRADIENT |= {vars(torch._C.TensorBase)["grad"].__get__}
+_NEED_ITS_GRADIENT |= {_ATTRIBUTES["grad"].__get__}
+_SET_REQUIRES_GRAD = {Tensor.requires_grad_, _ATTRIBUTES["requires_grad"].__set__}
+# Autograd clears the hooks halfway through a write, when a new view would miss that write.
+_ABOUT_THE_NODE = {*_NEED_ITS_GRADIENT, *_SET_REQUIRES_GRAD, _ATTRIBUTES["_backward_hooks"].__set__}
 
 
 def is_plain(tensor: Any) -> bool:
@@ -36,6 +40,8 @@ def defer(expression: Expression, is_read_only: bool) -> Tensor:
     """Code that is known to write to no tensor may have deferred views, which alias nothing."""
     tensor = _Node.apply(expression, *expression.operands)
     tensor._is_read_only, tensor._mode = is_read_only, _autograd_mode()
+    if not is_read_only:  # A user's C++ that reads its memory gets an error, not a null pointer.
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
     return cast(Tensor, tensor)
 
 
@@ -61,7 +67,7 @@ class Deferred(Tensor):
     _mode: _Mode  # That in which it was made.
     _dense: Tensor | None = None
     _plain: Tensor | None = None
-    _was_fused = False
+    _was_fused = _spares_node = False
 
     def pending(self) -> Expression | None:
         """None once it has values, since they may have been written to."""
@@ -82,7 +88,7 @@ class Deferred(Tensor):
             # This spares the node, which has saved the operands, and would evaluate them again.
             with torch.inference_mode(False), torch.enable_grad():
                 self._plain = self._expression.evaluate(*self._expression.operands)
-            self._dense = self._plain.detach()
+            self._dense, self._spares_node = self._plain.detach(), True
         if self._plain is None:
             with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
                 self._plain = torch.ops.aten.alias(self)
@@ -103,10 +109,8 @@ class Deferred(Tensor):
                     each._was_fused = True
                 is_tensor = isinstance(result, Tensor)
                 return result if is_tensor else defer(result, deferred[0]._is_read_only)
-        if func in _NEED_ITS_GRADIENT:
-            tree_map_only(
-                Deferred, _check_not_fused, args[1] if func is torch.autograd.grad else args
-            )
+        if func in _ABOUT_THE_NODE:
+            return _on_the_node(func, args, kwargs)
         args, kwargs = resolve((args, kwargs))
         return func(*args, **kwargs)
 
@@ -123,12 +127,32 @@ class Deferred(Tensor):
         return self.plain().__reduce_ex__(protocol)
 
 
-def _check_not_fused(tensor: Deferred) -> None:
-    if tensor._was_fused:
-        raise RuntimeError(
-            "torchmask has fused a use of this tensor of edges, so its own gradient is incomplete. "
-            "Call register_hook or retain_grad before its first use, or unpatch this layer."
-        )
+def _on_the_node(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls a function that is about a tensor's place in autograd's graph.
+
+    TorchScript and an `autograd.Function` take the deferred tensor itself, and not its plain view.
+    So only the former has the whole gradient.
+    """
+
+    def subject(tensor: Deferred) -> Tensor:
+        if func in _NEED_ITS_GRADIENT and tensor._was_fused:
+            raise RuntimeError(
+                "torchmask has fused a use of this tensor of edges, so its own gradient is "
+                "incomplete. Call register_hook or retain_grad before its first use, or unpatch "
+                "this layer."
+            )
+        if tensor._spares_node:
+            return tensor.plain()
+        if func in _SET_REQUIRES_GRAD:
+            tensor._mode, tensor._plain = tensor._mode._replace(has_gradients=True), None
+        tensor._evaluated()  # No later use may be fused.
+        return tensor
+
+    place = 1 if func is torch.autograd.grad else 0
+    subjects = tree_map_only(Deferred, subject, args[place])
+    before, after, kwargs = resolve((args[:place], args[place + 1 :], kwargs))
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*before, subjects, *after, **kwargs)
 
 
 def _fuse(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -5,6 +5,7 @@ A layer's own `message` and `edge_update` still run. They are given deferred ten
 """
 
 import contextvars
+import copy
 import functools
 import math
 import types
@@ -76,12 +77,18 @@ class Fused(Extension):
     def edge_updater(self, *args: Any, **kwargs: Any) -> Any:
         return _run(self, self._torchmask_stock.edge_updater, args, kwargs)
 
+    # A layer binds this to itself as `propagate` when an explainer is done with it.
+    _jinja_propagate = propagate
+
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
-        """Unpickling calls this, which would replace this class's `propagate`."""
+        """Unpickling calls this to generate `propagate`, which must go to the stock class."""
+        stock = object.__new__(self._torchmask_stock)
+        vars(stock).update(vars(self))
+        stock._set_jittable_templates(raise_on_error)
 
     def __prepare_scriptable__(self) -> Any:
-        stock = object.__new__(self._torchmask_stock)
-        stock.__setstate__(dict(vars(self)))
+        stock: Any = copy.copy(self)
+        restore(stock)
         return stock
 
 
@@ -96,6 +103,13 @@ def _run(layer: Any, method: Callable[..., Any], args: Any, kwargs: dict[str, An
     outer = _fusing.set(layer)
     try:
         return deferred.resolve(method(layer, *args, **kwargs))
+    except RuntimeError as error:
+        if "Cannot access data pointer" not in str(error):
+            raise
+        raise RuntimeError(
+            f"torchmask: C++ code in {type(layer).__name__} reads the memory of a tensor of edges "
+            "that has no values yet. Pass it x_j.contiguous(), or unpatch this layer."
+        ) from error
     finally:
         _fusing.reset(outer)
 
@@ -245,6 +259,7 @@ def fuse(layer: Module) -> bool:
     """Returns whether the layer changed."""
     if isinstance(layer, Fused):
         return False
+    _unbind_propagate(layer)
     change_class(layer, _patched_class(own_class(layer)))
     return True
 
@@ -253,8 +268,12 @@ def restore(layer: Module) -> bool:
     """Returns whether the layer was patched."""
     if not isinstance(layer, Fused):
         return False
+    _unbind_propagate(layer)
     change_class(layer, layer._torchmask_stock)
-    # An explainer leaves a bound `propagate` on the layer, which a pickle makes ours.
-    if getattr(vars(layer).get("propagate"), "__func__", None) is Fused.propagate:
-        del vars(layer)["propagate"]
     return True
+
+
+def _unbind_propagate(layer: Any) -> None:
+    """An explainer leaves the class's `propagate` on the layer, where it would hide a new one."""
+    if getattr(vars(layer).get("propagate"), "__func__", None) is type(layer).propagate:
+        del vars(layer)["propagate"]
