@@ -93,6 +93,26 @@ for kind in (transformers.BertForSequenceClassification, transformers.BertForQue
     print(type(model.bert) is transformers.BertModel)
 """
 
+ASSEMBLED = """
+import torch, transformers
+from torch import nn
+
+config = transformers.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
+bodies = [transformers.BertModel(config) for _ in range(4)]
+nn.ModuleList([bodies[0], nn.Linear(8, 2)])
+nn.ModuleList([nn.Sequential(bodies[1]), nn.Sequential(nn.LSTM(8, 2))])
+nn.ModuleList([nn.Conv1d(8, 2, 3), bodies[2]])
+transformers.BertForQuestionAnswering(config).bert = bodies[3]
+print(*(type(body) is transformers.BertModel for body in bodies))
+"""
+
+SCRIPTS = """
+import torch
+
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(1.0))
+print(torch.jit.script(model)(torch.ones(4)).count_nonzero().item())
+"""
+
 LABELS = """
 import torch, transformers
 
@@ -185,6 +205,16 @@ def test_the_outermost_model_decides(tmp_path):
     process = python(tmp_path, HEADS, [*RUN, "--skip-padding"])
     assert process.stdout.split() == ["False", "True"]
     assert "BertForQuestionAnswering may read padded" in process.stderr.splitlines()[-1]
+
+
+def test_what_joins_a_body_later_may_need_its_padding(tmp_path):
+    process = python(tmp_path, ASSEMBLED, [*RUN, "--skip-padding"])
+    assert process.stdout.split() == ["False", "True", "True", "True"]
+    assert "the LSTM that goes with it may read padded" in process.stderr
+
+
+def test_a_program_that_ends_in_torchscript(tmp_path):
+    assert python(tmp_path, SCRIPTS, [*RUN, "--patch"]).stdout == "0\n"
 
 
 @pytest.mark.parametrize(

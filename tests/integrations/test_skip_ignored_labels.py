@@ -301,6 +301,13 @@ def test_labels_of_the_wrong_shape_get_stocks_error_and_leave_the_option_on(devi
     assert_served(model, stock, **batch)
 
 
+def test_labels_that_cannot_hold_the_ignored_value():
+    batch = labelled_batch()
+    batch["labels"] = batch["input_ids"].byte()
+    with pytest.warns(UserWarning, match="one signed integer"):
+        compare(*with_and_without(tiny_model(BERT)), **batch)
+
+
 def test_a_head_that_is_given_other_rows_is_declined():
     batch = labelled_batch()
     batch["shift_labels"] = batch["labels"][:, -4:].contiguous().view(-1)

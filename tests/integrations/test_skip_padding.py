@@ -397,6 +397,18 @@ CHANGES = {
     "its AlongTheRow may mix positions": lambda model: setattr(
         model.model.layers[1], "mlp", AlongTheRow()
     ),
+    "a hook or a wrapped forward on its Linear": lambda model: model.lm_head.register_forward_hook(
+        lambda _, __, y: y - y.mean(1, keepdim=True)
+    ),
+    "a hook or a wrapped forward on its LlamaModel": lambda model: (
+        model.model.register_forward_hook(lambda _, __, y: type(y)(y[0].flip(1)))
+    ),
+    "AlongTheRow may mix": lambda model: setattr(
+        model, "lm_head", torch.nn.Sequential(AlongTheRow(), model.lm_head)
+    ),
+    "scales gradients by the frequency": lambda model: setattr(
+        model.model.embed_tokens, "scale_grad_by_freq", True
+    ),
     "its loss function was replaced": lambda model: setattr(
         model, "loss_function", lambda logits, **_: logits.square().mean()
     ),
@@ -409,6 +421,54 @@ def test_a_users_code_inside_the_model_sees_every_position(device, reason):
     for model in models:
         CHANGES[reason](model)
     assert_runs_as_stock(reason, *models, padded_batch("right", device))
+
+
+class Tagger(torch.nn.Module):
+    def __init__(self, head):
+        super().__init__()
+        self.body, self.head = model_named("BertModel"), head
+
+
+def test_a_body_beside_a_layer_that_reads_every_position():
+    model, batch = Tagger(torch.nn.LSTM(32, 2)), inputs_of(padded_batch("right"))
+    with pytest.warns(UserWarning, match="the LSTM that goes with it may read padded positions"):
+        tm.patch(model, skip_padding=True)
+    assert type(model.body) is transformers.BertModel
+    other = Tagger(torch.nn.Linear(32, 2))
+    for patched, body in [(model.body, model.body), (other, other.body)]:
+        tm.patch(patched, skip_padding=True)
+        with tokens_run() as counts:
+            body(**batch)
+        assert counts == [real_tokens(batch)]
+
+
+def test_an_attention_function_of_your_own(device, monkeypatch):
+    functions = transformers.AttentionInterface._global_mapping
+    sdpa = functions["sdpa"]
+
+    def by_position(module, query, *args, position_ids, **options):
+        return sdpa(module, query * position_ids[:, None, :, None], *args, **options)
+
+    monkeypatch.setitem(functions, "sdpa", by_position)
+    models = with_and_without(model_named(LLAMA, device, attn_implementation="sdpa"))
+    assert_runs_as_stock("not one of transformers' own", *models, padded_batch("right", device))
+
+
+def test_a_last_layer_that_looks_ahead_shares_nothing(device):
+    models, batch = (
+        with_and_without(model_named(LLAMA, device)),
+        padded_batch(["abc", "abd"], device),
+    )
+    for model in models:
+        model.model.layers[-1].self_attn.is_causal = False
+    assert compare(*models, batch)[0] == []
+
+
+def test_generation_with_no_cache_from_rows_that_end_in_padding(device):
+    models = [m.eval() for m in with_and_without(model_named(LLAMA, device))]
+    options = inputs_of(padded_batch("right", device)) | {"use_cache": False, "max_new_tokens": 2}
+    with pytest.warns(UserWarning, match="only the last position's logits"):
+        assert_same(*(model.generate(**options) for model in models))
 
 
 def test_a_setting_that_computes_with_the_mask_itself(device):
@@ -428,6 +488,7 @@ def test_inputs_that_change_between_the_head_model_and_its_body(device, name, ch
         kwargs[name][0, 1] = 0
         return args, kwargs
 
+    hook.__module__ = "torch.distributed.fsdp"  # Its hooks are trusted, but may cast the inputs.
     model, stock = with_and_without(model_named(LLAMA, device))
     for each in (model, stock):
         each.model.register_forward_pre_hook(hook, with_kwargs=True)
@@ -493,8 +554,9 @@ def test_a_new_model_of_a_patched_class_is_stock():
     assert counts == []
 
 
-def test_a_body_that_runs_without_its_language_head(device):
-    model, stock = with_and_without(model_named(LLAMA, device))
+@pytest.mark.parametrize("training", [False, True])
+def test_a_body_that_runs_without_its_language_head(device, training):
+    model, stock = with_and_without(model_named(LLAMA, device, use_cache=False).train(training))
     for each in (model, stock):
         each.forward = functools.partial(as_a_trainer_does, each)
     assert compare(model, stock, padded_batch("right", device))[0]

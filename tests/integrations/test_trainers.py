@@ -173,3 +173,15 @@ def test_sentence_transformers_encode(tokenizer, tmp_path, device):
     with tokens_run() as counts:
         assert_close(model.encode(PROMPTS), expected, rtol=1e-4, atol=1e-5)
     assert counts == [sum(map(len, PROMPTS))]
+
+
+def test_colbert_keeps_the_masked_tokens_that_it_scores(tokenizer, tmp_path):
+    library = pytest.importorskip("sentence_transformers", minversion="6.1")
+    llama("BertModel").save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    model = library.MultiVectorEncoder(str(tmp_path), device="cpu")
+    model[0].query_expansion = {"strategy": "fixed", "length": 32, "token": tokenizer.eos_token}
+    expected = model.encode_query(PROMPTS)
+    with pytest.warns(UserWarning, match="MultiVectorMask"):
+        tm.patch(model, skip_padding=True)
+    assert_close(model.encode_query(PROMPTS), expected)

@@ -5,7 +5,6 @@ is complete when it has run `post_init`. A model that `torch.load` returns has b
 """
 
 import functools
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +19,12 @@ from torchmask._integrations.geometric import GraphLayers
 from torchmask._integrations.peft import LoraLayers
 from torchmask._integrations.rewrite import Request, Rewrite
 from torchmask._integrations.transformers import LanguageHeads, PackedModels
+from torchmask._integrations.transformers.holders import (
+    model_class,
+    obstacle_around,
+    outer_modules,
+    reads_every_position,
+)
 
 _OF_LAYERS: list[Rewrite] = [LoraLayers(), GraphLayers(), Dropouts()]
 _FUSING = (LoraLayers, GraphLayers)
@@ -37,9 +42,7 @@ def patch_as_built(options: frozenset[str]) -> None:
         def patching(model: Module) -> None:
             post_init(model)
             # The outermost model decides, since its head may read what its body would skip.
-            for inner in model.modules():
-                if PackedModels().undo(inner):
-                    vars(inner).pop("_torchmask_options", None)
+            _restore(model)
             _apply(_OF_MODELS, Request(model, options, reported))
 
         base.post_init = patching
@@ -47,8 +50,10 @@ def patch_as_built(options: frozenset[str]) -> None:
     def on_registration(parent: Module, name: str, child: Module | None) -> None:
         if child is not None:
             _apply(_OF_LAYERS, Request(child, options, reported))
-        if options and isinstance(parent, _transformers_model()):
-            follow_models(_transformers_model())
+        if options and isinstance(parent, model_class()):
+            follow_models(model_class())
+        if "skip_padding" in options and child is not None and model_class():
+            _protect_padding(parent, child)
 
     register_module_module_registration_hook(on_registration)
     _on_load(lambda model: _apply(_OF_MODELS + _OF_LAYERS, Request(model, options, reported)))
@@ -62,7 +67,7 @@ def watch_as_built() -> dict[str, str]:
         for kind in _FUSING:
             if child is not None and any(kind().find(Request(child, frozenset()))):
                 advice["--patch"] = f"would fuse its {kind.plural}"
-        if isinstance(parent, _transformers_model()):
+        if isinstance(parent, model_class()):
             advice["--skip-padding"] = "would help its transformers model on padded batches"
 
     register_module_module_registration_hook(on_registration)
@@ -84,8 +89,26 @@ def _on_load(visit: Callable[[Module], None]) -> None:
     torch.load = visiting
 
 
-def _transformers_model() -> Any:
-    return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+def _protect_padding(parent: Module, child: Module) -> None:
+    """A body is patched before anything holds it, so what joins it later may undo that."""
+    if isinstance(parent, model_class()):
+        if _is_packed(child) and not _is_packed(parent):
+            _restore(child)
+    elif any(_is_packed(m) or reads_every_position(m) for m in outer_modules([child])):
+        for model in list(filter(_is_packed, outer_modules([parent, child]))):
+            if reason := obstacle_around(model, [parent, child]):
+                _restore(model)
+                _report(PackedModels(), reason)
+
+
+def _is_packed(module: Module) -> bool:
+    return "skip_padding" in vars(module).get("_torchmask_options", ())
+
+
+def _restore(model: Module) -> None:
+    for inner in model.modules():
+        if PackedModels().undo(inner):
+            vars(inner).pop("_torchmask_options", None)
 
 
 def _apply(rewrites: list[Rewrite], request: Request) -> None:
@@ -94,6 +117,10 @@ def _apply(rewrites: list[Rewrite], request: Request) -> None:
         if isinstance(rewrite, _FUSING):
             tally.fused[rewrite.plural] += len(outcome.changed)
         for reason in outcome.declined:
-            if (message := f"left {rewrite.plural} as they are: {reason}") not in tally.declined:
-                tally.declined[message] = None
-                warnings.warn(f"torchmask {message}", stacklevel=1)
+            _report(rewrite, reason)
+
+
+def _report(rewrite: Rewrite, reason: str) -> None:
+    if (message := f"left {rewrite.plural} as they are: {reason}") not in tally.declined:
+        tally.declined[message] = None
+        warnings.warn(f"torchmask {message}", stacklevel=1)

@@ -1,7 +1,7 @@
 """The rewrites that spare transformers' models work: padding, repeated prefixes, ignored labels.
 
 A *body* is a stack of blocks with no task, such as `LlamaModel`. A *head model* holds a body and
-computes a loss, as `LlamaForCausalLM` does. Only the other modules here import transformers.
+computes a loss, as `LlamaForCausalLM` does. Importing this package does not import transformers.
 
     models.py      the class of a patched model, whose forward takes over the calls below
     calls.py       which calls can be served, and what a served call does
@@ -11,6 +11,7 @@ computes a loss, as `LlamaForCausalLM` does. Only the other modules here import 
     attention.py   attention over such tokens, by flash attention or by padded_attention.py
     labels.py      an output head on the labelled positions
     token_wise.py  which modules and hooks cannot tell the difference
+    holders.py     which modules around a body read its padding
     verified.py    the classes that the tests have shown to work
 """
 
@@ -24,6 +25,7 @@ from torch.torch_version import TorchVersion
 
 from torchmask._integrations.classes import hides_forward
 from torchmask._integrations.rewrite import HIDDEN_FORWARD, Request, Rewrite
+from torchmask._integrations.transformers.holders import model_class, obstacle_around
 
 _OLDEST, _FIRST_UNKNOWN = "5.17", "6"
 
@@ -33,7 +35,7 @@ class _ModelRewrite(Rewrite):
 
     def find(self, request: Request) -> Iterator[tuple[str, Module]]:
         """The outermost models of its kind."""
-        base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+        base = model_class()
         inside: set[Module] = set()
         for name, module in request.model.named_modules() if self.options & request.options else ():
             if isinstance(module, base) and module not in inside and self._is_of_kind(module):
@@ -93,7 +95,7 @@ class PackedModels(_ModelRewrite):
                 models.is_patched(model) or models.replacement_of(model)
             ):
                 return HIDDEN_FORWARD
-        return packing.obstacle_in_class(module)
+        return packing.obstacle_in_class(module) or obstacle_around(module, [request.model])
 
     def apply(self, name: str, module: Any, request: Request) -> list[Module]:
         from torchmask._integrations.transformers import calls, models, verified

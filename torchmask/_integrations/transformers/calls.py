@@ -110,7 +110,7 @@ def _decide_with_head(model: Any, arguments: Arguments) -> _Decision:
     one is running, since the head's labels and pooling say whether padding is read."""
     head, for_the_loss = _replaced.get() or (None, {})
     if head is None or verified.body_of(head) is not model:
-        return _decide(model, arguments, model, model.training and torch.is_grad_enabled())
+        return _decide(model, arguments, model, hides_labels=True)
     kept = for_the_loss.get("logits_to_keep")  # Generation passes this, and has no loss.
     hides_labels = for_the_loss.get("labels") is None and not (isinstance(kept, int) and kept)
     return _decide(head, arguments | for_the_loss, model, hides_labels)
@@ -150,7 +150,7 @@ def _decide(model: Any, arguments: Arguments, called: Any, hides_labels: bool) -
 
     @functools.cache
     def obstacle_in_modules() -> str | None:
-        return as_in_first_run(model, "body", lambda: packing.obstacle_in_modules(body))
+        return as_in_first_run(model, "body", lambda: packing.obstacle_in_modules(model))
 
     # The search of the modules takes a millisecond or two, which before the sync leave no GPU idle.
     if batch and vars(model).get("_torchmask_packed_last"):
@@ -215,6 +215,9 @@ def _reads_padding(
             return "its loss reads a padded position, such as the last before a row's first label"
     if has_unseen_labels and (~mask[:, :-1] & mask[:, 1:]).any():
         return "it is not shown the labels, and a loss may read the last pad before a token"
+    kept = arguments.get("logits_to_keep")
+    if isinstance(kept, int) and kept == 1 and not mask[:, -1].all():
+        return "it keeps only the last position's logits, which is padding in some row"
     if verified.pools_last_token(model):
         pad = model.config.get_text_config().pad_token_id
         columns = np.full(len(mask), -1)

@@ -64,9 +64,10 @@ def obstacle_in_call(arguments: Arguments) -> str | None:
             and isinstance(given, Tensor)
             and labels.dim() == 2
             and labels.shape == given.shape[:2]
+            and labels.dtype.is_signed
             and not labels.is_floating_point()
         ):
-            return "its labels are not a plain tensor with one integer for each position"
+            return "its labels are not a plain tensor with one signed integer for each position"
     kept = arguments.get("logits_to_keep", 0)
     if isinstance(kept, Tensor) or kept:
         return "it is given logits_to_keep"

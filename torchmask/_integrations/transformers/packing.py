@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
-from transformers import masking_utils
+from transformers import masking_utils, modeling_utils
 
 from torchmask._integrations.classes import own_class
 from torchmask._integrations.transformers import attention, plan, token_wise, verified  # noqa: F401
@@ -92,8 +92,12 @@ def obstacle_in_call(body: Any, arguments: Arguments, training: bool) -> str | N
         return "it returns a cache outside training; pass use_cache=False"
     if arguments.get("output_attentions", config.output_attentions):
         return "it returns attention weights"
-    if config._attn_implementation not in masking_utils.ALL_MASK_ATTENTION_FUNCTIONS:
-        return f"its attention is {config._attn_implementation!r}, which makes no mask"
+    implementation = config._attn_implementation
+    if implementation not in masking_utils.ALL_MASK_ATTENTION_FUNCTIONS:
+        return f"its attention is {implementation!r}, which makes no mask"
+    attend = modeling_utils.ALL_ATTENTION_FUNCTIONS.get(implementation)  # None for "eager".
+    if attend is not None and not token_wise.comes_from_transformers(attend):
+        return f"its attention {implementation!r} is not one of transformers' own"
     if getattr(config, "chunk_size_feed_forward", 0):
         return "its feed-forward layers take chunks of a fixed length"
     rows, columns = given.shape[:2]
@@ -110,11 +114,12 @@ def obstacle_in_call(body: Any, arguments: Arguments, training: bool) -> str | N
     return None
 
 
-def obstacle_in_modules(body: Any) -> str | None:
-    pooler = getattr(body, "pooler", None)
+def obstacle_in_modules(model: Any) -> str | None:
+    """A head counts too: one that mixes positions would carry padding into real ones."""
+    pooler = getattr(verified.body_of(model), "pooler", None)
     if pooler is not None and own_class(pooler) is not type(pooler):
         return "its pooler is sharded on its own"  # A rank that packs calls it twice.
-    return token_wise.obstacle(body.children())
+    return token_wise.obstacle(model.children())
 
 
 def _takes(body: Any, name: str) -> bool:
@@ -211,7 +216,8 @@ class Batch:
 
 
 def _is_causal(body: Any) -> bool:
-    flags = [vars(m)["is_causal"] for m in _first_block(body).modules() if "is_causal" in vars(m)]
+    modules = token_wise.with_descendants(_blocks(body))
+    flags = [m.__dict__["is_causal"] for m in modules if "is_causal" in m.__dict__]
     return bool(flags) and all(flags) and getattr(body.config, "is_causal", True) is not False
 
 
@@ -223,10 +229,6 @@ def _blocks(body: Any) -> Any:
             return module
         pending += module.children()
     return []
-
-
-def _first_block(body: Any) -> Any:
-    return next(iter(_blocks(body)), body)
 
 
 @torch.compiler.disable(recursive=False)  # The body's own code is still compiled.

@@ -50,7 +50,7 @@ def obstacle(modules: Iterable[nn.Module]) -> str | None:
     """Why one of these modules, or one inside it, must be given every position in its place."""
     if not all(map(_is_known_hook, global_hooks())):
         return "a global module hook expects every position"
-    everything = _with_descendants(modules)
+    everything = with_descendants(modules)
     for module in filter(is_watched, everything):
         if not _is_watched_harmlessly(module):
             name = own_class(module).__name__
@@ -60,10 +60,10 @@ def obstacle(modules: Iterable[nn.Module]) -> str | None:
 
 def obstacle_in_classes(modules: Iterable[nn.Module]) -> str | None:
     """The same, but for hooks, which come and go."""
-    return _unknown_class_among(_with_descendants(modules))
+    return _unknown_class_among(with_descendants(modules))
 
 
-def _with_descendants(modules: Iterable[nn.Module]) -> list[nn.Module]:
+def with_descendants(modules: Iterable[nn.Module]) -> list[nn.Module]:
     """This runs at every call, on thousands of modules, and `Module.modules` takes far longer."""
     found: list[nn.Module | None] = list(modules)
     for module in found:
@@ -81,6 +81,8 @@ def _unknown_class_among(modules: list[nn.Module]) -> str | None:
         if not is_known:
             return f"its {own_class(module).__name__} may mix positions"
     for module in modules:
+        if module.__dict__.get("scale_grad_by_freq"):
+            return "its embedding scales gradients by the frequency of each id"
         for variant in module.__dict__.get("lora_variant", {}).values():
             if type(variant).__name__ not in _LORA_VARIANTS:
                 return f"its {type(variant).__name__} may mix positions"
