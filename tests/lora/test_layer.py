@@ -201,7 +201,10 @@ def test_a_float32_term_need_fit_float16_only_with_the_base(device):
 def test_a_nan_stays_in_its_row(device):
     tensors = operands(device, BF16)
     tensors[0][5, 9] = math.nan
-    assert by_lora_linear(*tensors, 0.3).isnan().any(1).nonzero().tolist() == [[5]]
+    # With AMX, torch's own product also spoils the row before.
+    expected = F.linear(*tensors[:3]).isnan().any(1)
+    assert expected[5]
+    assert_same(by_lora_linear(*tensors, 0.3).isnan().any(1), expected)
 
 
 def test_nothing_is_drawn_in_evaluation_or_at_p_zero(device):
