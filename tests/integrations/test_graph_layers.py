@@ -27,6 +27,9 @@ pytestmark = [pytest.mark.filterwarnings("error:torchmask"), pytest.mark.usefixt
 
 NODES, WIDTH = 30, 12
 METADATA = (["a", "b"], [("a", "to", "b"), ("b", "to", "a"), ("a", "to", "a")])
+# A class generates its `propagate` for its first layer. If that has an aggregation of a user's, no
+# later one takes a sparse adjacency, so the order of the tests would matter.
+gnn.SAGEConv(1, 1)
 
 
 def mlp(inputs, outputs):
@@ -569,7 +572,10 @@ def test_it_compiles_whole_scripts_and_becomes_heterogeneous():
     fused = heterogeneous(*inputs)
     assert tm.unpatch(heterogeneous)
     assert_close(fused, heterogeneous(*inputs))
+    tm.patch(model)
+    modules = list(model.modules())
     assert_close(torch.jit.script(model)(x, edge_index), expected)
+    assert list(model.modules()) == modules
 
 
 def test_it_pickles_and_unpatches(tmp_path):

@@ -98,11 +98,14 @@ import torch, transformers
 from torch import nn
 
 config = transformers.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
-bodies = [transformers.BertModel(config) for _ in range(4)]
+bodies = [transformers.BertModel(config) for _ in range(6)]
 nn.ModuleList([bodies[0], nn.Linear(8, 2)])
 nn.ModuleList([nn.Sequential(bodies[1]), nn.Sequential(nn.LSTM(8, 2))])
 nn.ModuleList([nn.Conv1d(8, 2, 3), bodies[2]])
 transformers.BertForQuestionAnswering(config).bert = bodies[3]
+transformers.BertForMaskedLM(config).bert = bodies[4]
+net = nn.ModuleList([bodies[5], nn.ModuleList()])
+net[1].append(nn.GRUCell(8, 2))
 print(*(type(body) is transformers.BertModel for body in bodies))
 """
 
@@ -209,7 +212,7 @@ def test_the_outermost_model_decides(tmp_path):
 
 def test_what_joins_a_body_later_may_need_its_padding(tmp_path):
     process = python(tmp_path, ASSEMBLED, [*RUN, "--skip-padding"])
-    assert process.stdout.split() == ["False", "True", "True", "True"]
+    assert process.stdout.split() == ["False"] + ["True"] * 5
     assert "the LSTM that goes with it may read padded" in process.stderr
 
 

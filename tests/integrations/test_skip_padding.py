@@ -435,6 +435,7 @@ def test_a_body_beside_a_layer_that_reads_every_position():
         tm.patch(model, skip_padding=True)
     assert type(model.body) is transformers.BertModel
     other = Tagger(torch.nn.Linear(32, 2))
+    other.head.holder = other
     for patched, body in [(model.body, model.body), (other, other.body)]:
         tm.patch(patched, skip_padding=True)
         with tokens_run() as counts:
@@ -764,6 +765,13 @@ def test_a_model_that_is_compiled_whole(device, name):
     for layout in ("prompts", "right"):
         assert compare(model, stock, padded_batch(layout, device))[0]
     assert max(len(graph.graph.nodes) for graph in graphs) > 50
+
+
+@pytest.mark.slow
+def test_a_body_whose_forward_is_compiled(device):
+    model, stock = with_and_without(model_named(LLAMA, device))
+    model.model.forward = torch.compile(model.model.forward, backend="eager")
+    assert compare(model, stock, padded_batch("right", device))[0]
 
 
 @pytest.mark.slow

@@ -100,7 +100,12 @@ def test_trl(tokenizer, settings, kind, lora, tmp_path):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     llama().save_pretrained(tmp_path / "model")  # DPO loads its reference model from there.
     columns = {"SFT": {"completion": GOOD}, "DPO": {"chosen": GOOD, "rejected": BAD}, "GRPO": {}}
-    generation = {"num_generations": 4, "max_completion_length": 6} if kind == "GRPO" else {}
+    generation = {
+        "num_generations": 4,
+        "max_completion_length": 6,
+        "cast_lm_head_to_fp32": not lora,
+    }
+    generation = generation if kind == "GRPO" else {}
 
     def make_trainer():
         torch.manual_seed(0)

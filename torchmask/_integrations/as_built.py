@@ -6,6 +6,7 @@ is complete when it has run `post_init`. A model that `torch.load` returns has b
 
 import functools
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,8 @@ from torchmask._integrations.transformers.holders import (
 _OF_LAYERS: list[Rewrite] = [LoraLayers(), GraphLayers(), Dropouts()]
 _FUSING = (LoraLayers, GraphLayers)
 _OF_MODELS: list[Rewrite] = [LanguageHeads(), PackedModels()]
+# By the id of a module, the last one that it was put into.
+_holder_of: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
 
 def patch_as_built(options: frozenset[str]) -> None:
@@ -52,7 +55,7 @@ def patch_as_built(options: frozenset[str]) -> None:
             _apply(_OF_LAYERS, Request(child, options, reported))
         if options and isinstance(parent, model_class()):
             follow_models(model_class())
-        if "skip_padding" in options and child is not None and model_class():
+        if "skip_padding" in options and child is not None:
             _protect_padding(parent, child)
 
     register_module_module_registration_hook(on_registration)
@@ -90,13 +93,20 @@ def _on_load(visit: Callable[[Module], None]) -> None:
 
 
 def _protect_padding(parent: Module, child: Module) -> None:
-    """A body is patched before anything holds it, so what joins it later may undo that."""
+    """A model is patched before anything holds it, so what joins it later may undo that."""
     if isinstance(parent, model_class()):
-        if _is_packed(child) and not _is_packed(parent):
+        # A parent that is still being built will patch it again, with its own head in mind.
+        if _is_packed(child) and child not in parent.children():
             _restore(child)
-    elif any(_is_packed(m) or reads_every_position(m) for m in outer_modules([child])):
-        for model in list(filter(_is_packed, outer_modules([parent, child]))):
-            if reason := obstacle_around(model, [parent, child]):
+        return
+    _holder_of[id(child)] = parent
+    joining = outer_modules([child]) if model_class() else []
+    if any(_is_packed(module) or reads_every_position(module) for module in joining):
+        roots = [child]
+        while (holder := _holder_of.get(id(roots[-1]))) is not None and holder not in roots:
+            roots.append(holder)
+        for model in filter(_is_packed, outer_modules(roots)):
+            if reason := obstacle_around(model, roots):
                 _restore(model)
                 _report(PackedModels(), reason)
 

@@ -42,7 +42,7 @@ def change_class(module: Module, new: type) -> None:
         (attributes, name)
         for attributes in (vars(module), *_diffusers_wrappers(module))
         for name, value in attributes.items()
-        if _is_own_forward(module, value)
+        if is_own_forward(module, value)
     ]
     current = type(module)
     if own_class(module) is not current:
@@ -59,7 +59,7 @@ def hides_forward(module: Module) -> bool:
     if held == [None]:
         return False
     held += [value for wrapper in _diffusers_wrappers(module) for value in wrapper.values()]
-    return not any(_is_own_forward(module, value) for value in held)
+    return not any(is_own_forward(module, value) for value in held)
 
 
 def _diffusers_wrappers(module: Module) -> list[dict[str, Any]]:
@@ -85,10 +85,10 @@ def is_watched(module: Module) -> bool:
     ):
         return True
     # Removing accelerate's hook leaves the module's own `forward` behind as an attribute.
-    return "forward" in module.__dict__ and not _is_own_forward(module, module.forward)
+    return "forward" in module.__dict__ and not is_own_forward(module, module.forward)
 
 
-def _is_own_forward(module: Module, value: Any) -> bool:
+def is_own_forward(module: Module, value: Any) -> bool:
     return (
         isinstance(value, MethodType)
         and value.__self__ is module

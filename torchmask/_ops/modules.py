@@ -1,6 +1,5 @@
 """The modules that `torchmask.nn` exports."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -37,13 +36,10 @@ class _Module:
         return self._drop(input)
 
     def __prepare_scriptable__(self) -> Any:
-        """TorchScript cannot compile this class, so it gets the module that `patch` replaced."""
-        module = copy.copy(self)
-        stock = vars(module).pop("_torchmask_replaces", None)
-        if stock is None or getattr(self, "shared_dims", None):
-            return self
-        module.__class__ = stock
-        return module
+        """TorchScript cannot compile this class, so a patched module gets its own back."""
+        if not getattr(self, "shared_dims", None):
+            self.__class__ = vars(self).pop("_torchmask_replaces", type(self))
+        return self
 
 
 class Dropout(_Module, torch.nn.Dropout):

@@ -5,7 +5,6 @@ A layer's own `message` and `edge_update` still run. They are given deferred ten
 """
 
 import contextvars
-import copy
 import functools
 import math
 import types
@@ -87,9 +86,8 @@ class Fused(Extension):
         stock._set_jittable_templates(raise_on_error)
 
     def __prepare_scriptable__(self) -> Any:
-        stock: Any = copy.copy(self)
-        restore(stock)
-        return stock
+        restore(self)  # type: ignore[arg-type]
+        return self
 
 
 def _run(layer: Any, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

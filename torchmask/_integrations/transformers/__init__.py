@@ -11,7 +11,7 @@ computes a loss, as `LlamaForCausalLM` does. Importing this package does not imp
     attention.py   attention over such tokens, by flash attention or by padded_attention.py
     labels.py      an output head on the labelled positions
     token_wise.py  which modules and hooks cannot tell the difference
-    holders.py     which modules around a body read its padding
+    holders.py     which modules around a model read its padding
     verified.py    the classes that the tests have shown to work
 """
 

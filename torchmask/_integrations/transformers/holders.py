@@ -1,17 +1,17 @@
-"""The modules that a program builds around a body, and those of them that would read its padding.
+"""The modules that a program builds around a model, and those that would read its padding.
 
 Code that pools by the mask, or takes the first token, cannot be told from code that ignores the
 mask. But some kinds of layer take in every position whoever calls them.
 """
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
 _ALONG_A_ROW = (
-    *(nn.RNNBase, nn.MultiheadAttention, nn.Conv1d, nn.Conv2d),
+    *(nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Conv1d, nn.Conv2d),
     *(nn.MaxPool1d, nn.AvgPool1d, nn.AdaptiveMaxPool1d, nn.AdaptiveAvgPool1d),
 )
 # ColBERT, in sentence-transformers and in PyLate, scores the masked tokens that extend a query.
@@ -23,12 +23,15 @@ def model_class() -> Any:
     return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
 
 
-def outer_modules(roots: Iterable[nn.Module]) -> Iterator[nn.Module]:
+def outer_modules(roots: Iterable[nn.Module]) -> list[nn.Module]:
     """These and their descendants, but for what lies inside a transformers model."""
-    for module in roots:
-        yield module
-        if not isinstance(module, model_class()):
-            yield from outer_modules(module.children())
+    found: dict[int, nn.Module] = {}  # A module may be shared, or hold its own holder.
+    pending = list(roots)
+    for module in pending:
+        if id(module) not in found:
+            found[id(module)] = module
+            pending += () if isinstance(module, model_class()) else module.children()
+    return list(found.values())
 
 
 def reads_every_position(module: nn.Module) -> bool:
@@ -36,9 +39,7 @@ def reads_every_position(module: nn.Module) -> bool:
 
 
 def obstacle_around(model: nn.Module, roots: Iterable[nn.Module]) -> str | None:
-    """Why a bare body must not be packed, in a tree of modules with these roots."""
-    if any(isinstance(inner, model_class()) for inner in outer_modules(model.children())):
-        return None  # It has a head of its own.
+    """Why a model must not be packed, in a tree of modules with these roots."""
     reader = next(filter(reads_every_position, outer_modules(roots)), None)
     if reader is None:
         return None

@@ -9,7 +9,13 @@ from typing import Any
 
 from torch import nn
 
-from torchmask._integrations.classes import global_hooks, hides_forward, is_watched, own_class
+from torchmask._integrations.classes import (
+    global_hooks,
+    hides_forward,
+    is_own_forward,
+    is_watched,
+    own_class,
+)
 from torchmask._ops.modules import Dropout
 
 # Prefixes of the qualified names of functions.
@@ -38,11 +44,13 @@ _FORWARDS = (
 _LORA_VARIANTS = ("DoraLinearVariant", "DoraEmbeddingVariant")
 _DECORATORS = ("torch", "transformers", "kernels", "peft", "torchmask", "typing_extensions")
 _ACROSS_A_DIM = (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Softmax2d, nn.GLU, nn.MultiheadAttention)
+_GRPO_IN_FLOAT32 = "trl.trainer.grpo_trainer.GRPOTrainer.__init__.<locals>._cast_lm_head_to_fp32."
 _HOOKS = (
     *("torch.distributed.fsdp.", "torch.utils.module_tracker.", "torchmask."),
     "transformers.utils.output_capturing.",
     "transformers.modeling_utils.PreTrainedModel.enable_input_require_grads.",
     *("peft.peft_model.PeftModel._prepare_model_for_gradient", "peft.utils.other.prepare_model"),
+    _GRPO_IN_FLOAT32,
 )
 
 
@@ -118,11 +126,14 @@ def _is_watched_harmlessly(module: nn.Module) -> bool:
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     # accelerate's wrapper moves tensors between devices, and torch.compile's changes nothing.
     wrapper = type(vars(module).get("_hf_hook")).__name__
-    is_compiled = hasattr(module, "_orig_mod")
+    forward = vars(module).get("forward")
+    compiled = getattr(forward, "_torchdynamo_orig_callable", None)
+    is_known = hasattr(module, "_orig_mod") or is_own_forward(module, compiled)
+    is_known = is_known or _name_of(forward).startswith(_GRPO_IN_FLOAT32)
     return (
         all(map(_is_known_hook, hooks))
         and not (module._backward_pre_hooks or module._backward_hooks)
-        and (is_compiled or not hides_forward(module))
+        and (is_known or not hides_forward(module))
         and wrapper in ("NoneType", "AlignDevicesHook")
         and "_diffusers_hook" not in vars(module)
     )
