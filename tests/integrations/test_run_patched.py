@@ -216,6 +216,7 @@ def test_what_joins_a_body_later_may_need_its_padding(tmp_path):
     assert "the LSTM that goes with it may read padded" in process.stderr
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_program_that_ends_in_torchscript(tmp_path):
     assert python(tmp_path, SCRIPTS, [*RUN, "--patch"]).stdout == "0\n"
 
