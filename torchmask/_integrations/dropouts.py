@@ -25,7 +25,7 @@ class Dropouts(ClassSwap):
 
     def apply(self, name: str, module: Module, request: Request) -> list[Module]:
         if not self.is_patched(module):
-            vars(module)["_torchmask_replaces"] = own_class(module)
+            vars(module)["_torchmask_was_stock"] = True  # For `__prepare_scriptable__`.
         return super().apply(name, module, request)
 
     def undo(self, module: Module) -> bool | str:

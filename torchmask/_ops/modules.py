@@ -36,9 +36,9 @@ class _Module:
         return self._drop(input)
 
     def __prepare_scriptable__(self) -> Any:
-        """TorchScript cannot compile this class, so a patched module gets its own back."""
-        if not getattr(self, "shared_dims", None):
-            self.__class__ = vars(self).pop("_torchmask_replaces", type(self))
+        """TorchScript cannot compile this class, so a patched module gets torch's back."""
+        if not getattr(self, "shared_dims", None) and vars(self).pop("_torchmask_was_stock", False):
+            self.__class__ = type(self).__bases__[-1]
         return self
 
 
