@@ -94,24 +94,22 @@ def rewarding_variety(completions, **_):
     return [float(len(set(text))) for text in completions]
 
 
-@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("SFT", {}), ("DPO", {}), ("GRPO", {}), ("GRPO", {"cast_lm_head_to_fp32": True})],
+)
 @pytest.mark.parametrize("lora", [False, True])
-def test_trl(tokenizer, settings, kind, lora, tmp_path):
+def test_trl(tokenizer, settings, kind, options, lora, tmp_path):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     llama().save_pretrained(tmp_path / "model")  # DPO loads its reference model from there.
     columns = {"SFT": {"completion": GOOD}, "DPO": {"chosen": GOOD, "rejected": BAD}, "GRPO": {}}
-    generation = {
-        "num_generations": 4,
-        "max_completion_length": 6,
-        "cast_lm_head_to_fp32": not lora,
-    }
-    generation = generation if kind == "GRPO" else {}
+    generation = {"num_generations": 4, "max_completion_length": 6} if kind == "GRPO" else {}
 
     def make_trainer():
         torch.manual_seed(0)
         return getattr(trl, f"{kind}Trainer")(
             model=transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model"),
-            args=getattr(trl, f"{kind}Config")(**settings, **generation),
+            args=getattr(trl, f"{kind}Config")(**settings, **generation, **options),
             train_dataset=datasets.Dataset.from_dict({"prompt": PROMPTS, **columns[kind]}),
             processing_class=copy.deepcopy(tokenizer),
             peft_config=peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -181,7 +179,9 @@ def test_sentence_transformers_encode(tokenizer, tmp_path, device):
 
 
 def test_colbert_keeps_the_masked_tokens_that_it_scores(tokenizer, tmp_path):
-    library = pytest.importorskip("sentence_transformers", minversion="6.1")
+    library = pytest.importorskip("sentence_transformers")
+    if not hasattr(library, "MultiVectorEncoder"):
+        pytest.skip("this sentence-transformers has no ColBERT")
     llama("BertModel").save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     model = library.MultiVectorEncoder(str(tmp_path), device="cpu")

@@ -203,7 +203,7 @@ def test_a_nan_stays_in_its_row(device):
     tensors[0][5, 9] = math.nan
     # With AMX, torch's own product also spoils the row before.
     expected = F.linear(*tensors[:3]).isnan().any(1)
-    assert expected[5]
+    assert expected.nonzero().tolist() in ([[5]], [[4], [5]])
     assert_same(by_lora_linear(*tensors, 0.3).isnan().any(1), expected)
 
 
