@@ -110,7 +110,7 @@ def _most_edges(model: Any) -> int:
 def _largest(name: str, compiles: bool) -> Row:
     torch.compiler.reset()
     stock = make_net(name, "cuda")
-    # That analysis fails an assertion of torch 2.11's on GAT with dynamic shapes.
+    # With this option on, torch 2.11's Inductor fails an assertion on GAT with dynamic shapes.
     options: dict[str, Any] = {"triton.coalesce_tiling_analysis": False}
     compiled = {"compiled": torch.compile(stock, dynamic=True, options=options)} if compiles else {}
     models = {"stock": stock, **compiled, "ours": _patched(stock)}

@@ -30,7 +30,7 @@ from torchmask._integrations.transformers.holders import (
 _OF_LAYERS: list[Rewrite] = [LoraLayers(), GraphLayers(), Dropouts()]
 _FUSING = (LoraLayers, GraphLayers)
 _OF_MODELS: list[Rewrite] = [LanguageHeads(), PackedModels()]
-# By the id of a module, the last one that it was put into.
+# The latest parent of each module, by the module's id. torch itself keeps no link to a parent.
 _holder_of: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
 

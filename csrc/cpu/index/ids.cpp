@@ -6,7 +6,8 @@
 namespace torchmask::cpu {
 namespace {
 
-// The rows of aligned indices. It counts its way along, where Indices::origin would divide twice.
+// Writes the row that each aligned index selects. Running counters take the place of the two
+// divisions in Indices::origin.
 template <class Index, class Id>
 void place_aligned(const Indices& indices, int64_t begin, int64_t end, Id* rows) {
   const auto* index = static_cast<const Index*>(indices.data);
@@ -21,7 +22,7 @@ void place_aligned(const Indices& indices, int64_t begin, int64_t end, Id* rows)
   }
 }
 
-// Does the job for indices that need no mode, in loops that do not ask for it.
+// The fast path, for indices that are all in range, so that their IndexMode does not matter.
 template <class Index>
 bool copy_if_in_range(const job::Resolve& job, int64_t begin, int64_t end) {
   const auto* index = static_cast<const Index*>(job.indices.data);

@@ -97,6 +97,8 @@ class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> 
     if (kHoldsRowOfGroup) row_of_group_ = load(job_.terms.slopes.left, group_, group_ != kNoRow);
   }
 
+  // Rows that stay in registers: the slopes' row of the open group, and under kLeakySum the one row
+  // of values that all members share.
   Elements row_of_group_, only_values_;
   const int64_t head_;
   Id group_;

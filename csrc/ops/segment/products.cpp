@@ -71,7 +71,7 @@ bool has_head_for_each_element(const Tensor& rows, int64_t heads, const Edges& e
          rows.scalar_type() == accumulator_of(rows.scalar_type());
 }
 
-// As the gradient of a sum is. Each member is a group of its own, and needs no arithmetic.
+// Each member is a group of its own and needs no arithmetic, as in the gradient of a plain sum.
 bool is_plain_gather(Maybe values, Maybe weights, const Edges& edges) {
   return !edges.groups.ids.defined() && edges.sources.ids.defined() && !weights &&
          !edges.slopes.kind && values->is_contiguous();

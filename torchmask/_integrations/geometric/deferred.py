@@ -27,7 +27,8 @@ _SUMS = {Tensor.add, Tensor.__add__, Tensor.__radd__, torch.add}
 _NEED_ITS_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad}
 _NEED_ITS_GRADIENT |= {_ATTRIBUTES["grad"].__get__}
 _SET_REQUIRES_GRAD = {Tensor.requires_grad_, _ATTRIBUTES["requires_grad"].__set__}
-# Autograd clears the hooks halfway through a write, when a new view would miss that write.
+# Autograd sets `_backward_hooks` in the middle of an in-place op. A plain view that was made at
+# that moment would keep the `grad_fn` from before the op.
 _ABOUT_THE_NODE = {*_NEED_ITS_GRADIENT, *_SET_REQUIRES_GRAD, _ATTRIBUTES["_backward_hooks"].__set__}
 
 
@@ -67,7 +68,8 @@ class Deferred(Tensor):
     _mode: _Mode  # That in which it was made.
     _dense: Tensor | None = None
     _plain: Tensor | None = None
-    _was_fused = _spares_node = False
+    _was_fused = False
+    _spares_node = False  # Then `_plain` was computed from the operands, and is no view of this.
 
     def pending(self) -> Expression | None:
         """None once it has values, since they may have been written to."""

@@ -44,6 +44,7 @@ _FORWARDS = (
 _LORA_VARIANTS = ("DoraLinearVariant", "DoraEmbeddingVariant")
 _DECORATORS = ("torch", "transformers", "kernels", "peft", "torchmask", "typing_extensions")
 _ACROSS_A_DIM = (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Softmax2d, nn.GLU, nn.MultiheadAttention)
+# Under `cast_lm_head_to_fp32`, TRL installs a `forward` and a hook from here, which only cast.
 _GRPO_IN_FLOAT32 = "trl.trainer.grpo_trainer.GRPOTrainer.__init__.<locals>._cast_lm_head_to_fp32."
 _HOOKS = (
     *("torch.distributed.fsdp.", "torch.utils.module_tracker.", "torchmask."),
