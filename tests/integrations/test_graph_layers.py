@@ -207,6 +207,18 @@ def test_no_tensor_of_edges_by_features(device, name):
     assert peak(model) < edges * x[0].nbytes < peak(stock)
 
 
+@pytest.mark.parametrize("name", ["GENConv", "PNAConv"])
+def test_training_leaves_no_tensor_behind(name):
+    (model, _), inputs = with_and_without(layer_named(name)), graph("cpu")
+
+    def tensors_after_a_step():
+        model(*inputs).sum().backward()
+        gc.collect()
+        return sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
+
+    assert tensors_after_a_step() == tensors_after_a_step()
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

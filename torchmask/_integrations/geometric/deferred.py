@@ -91,10 +91,11 @@ class Deferred(Tensor):
             with torch.inference_mode(False), torch.enable_grad():
                 self._plain = self._expression.evaluate(*self._expression.operands)
             self._dense, self._spares_node = self._plain.detach(), True
-        if self._plain is None:
-            with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
-                self._plain = torch.ops.aten.alias(self)
-        return self._plain
+        if self._plain is not None:
+            return self._plain
+        # A view holds its base from C++, so storing it here would make a cycle that gc cannot see.
+        with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
+            return cast(Tensor, torch.ops.aten.alias(self))
 
     @classmethod
     @torch.compiler.disable
