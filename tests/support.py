@@ -1,17 +1,22 @@
 """Inputs, references and measures that the tests share."""
 
 import contextlib
+import gc
 import math
 import os
+import re
 import subprocess
 import sys
 import venv
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+import torchmask
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -232,3 +237,41 @@ def operators_called():
 
     with Watch():
         yield calls
+
+
+@contextlib.contextmanager
+def calls_reported():
+    """Yields a dict that gets, at the end, the calls that each line of the report has gained."""
+
+    def read():
+        lines = re.findall(r"torchmask: (\w+) ([\d,]+) calls? (.*)", torchmask.report())
+        return Counter({f"{verb} calls {rest}": int(n.replace(",", "")) for verb, n, rest in lines})
+
+    gained, before = {}, read()
+    yield gained
+    gained.update(read() - before)
+
+
+def assert_steady(step, device, warm_up=2):
+    """After its warm-up, more steps leave no more tensors, and no more of the device's memory."""
+    from bench.measure import peak_and_kept
+
+    def steps():
+        gc.collect()
+        step(), step()
+        gc.collect()
+
+    def tensors():
+        return sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
+
+    gc.freeze()  # Each collection would otherwise visit all that the imports have made.
+    try:
+        for _ in range(warm_up):
+            step()
+        gc.collect()
+        before, once = tensors(), peak_and_kept(steps, device)[1]
+        # The CPU's profiler misses the release of what is older than it, such as the last step's.
+        twice = peak_and_kept(lambda: (steps(), steps()), device)[1]
+        assert (tensors() - before, twice) == (0, once if device == "cpu" else 0)
+    finally:
+        gc.unfreeze()

@@ -6,6 +6,7 @@ Importing this compiles nothing. The first call on a device builds that device's
 from torchmask import nn
 from torchmask._integrations.patch import patch, unpatch
 from torchmask._integrations.routes import disable, enable, override, route_counts
+from torchmask._integrations.tally import report
 from torchmask._ops.aggregate import aggregate, embedding_bag
 from torchmask._ops.dropout import (
     alpha_dropout,
@@ -98,6 +99,7 @@ __all__ = [
     "nonzero_static",
     "override",
     "patch",
+    "report",
     "route_counts",
     "scatter_add",
     "scatter_add_",

@@ -25,6 +25,8 @@ __all__ = [
 
 # Pickles of patched models name these. They load on demand, as they need optional libraries.
 _PICKLED = {
+    "_InstanceForward": "classes",
+    "_forward_as": "classes",
     "_LoraLinear": "peft.lora",
     "_LoraLinear4bit": "peft.bnb",
     "_LoraLinear8bit": "peft.bnb",

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -172,6 +173,26 @@ def test_a_cache_that_cannot_be_written(sources):
     process = run_python(LOAD, sources)
     assert process.stdout == "42\n", process.stderr
     assert "not kept" in process.stderr
+
+
+def test_a_cache_that_may_not_be_entered(sources):
+    cache.folder().mkdir(parents=True)
+    cache.folder().parent.chmod(0)
+    # Permissions do not stop root until it gives up these two capabilities.
+    limited = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.getuid() == 0)
+    code = LOAD + "print(cache.files())"
+    process = subprocess.run(
+        [*limited, sys.executable, "-c", code, sources], cwd=ROOT, capture_output=True, text=True
+    )
+    cache.folder().parent.chmod(0o700)
+    assert process.stdout == "42\n[]\n", process.stderr
+    assert "not kept" in process.stderr
+
+
+def test_a_compiler_with_a_space_in_its_path(sources):
+    (sources.parent / "c++").symlink_to(shutil.which("c++"))
+    process = run_python(LOAD, sources, CXX=sources.parent / "c++")
+    assert process.stdout == "42\n", process.stderr
 
 
 def test_a_warm_start_writes_nothing_and_needs_no_tools(device):

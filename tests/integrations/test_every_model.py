@@ -8,6 +8,7 @@ import warnings
 
 import pytest
 import torch
+from packed_models import assert_same_cache
 from tiny_models import (
     LAYOUTS,
     assert_like_stock,
@@ -94,6 +95,15 @@ def test_skipping_padding_and_sharing_prefixes(name):
         assert output.logits.isfinite().all() or not stock_output.logits.isfinite().all()
         if real[:, 0].all():
             assert bool(counts) != declined
+    if not declined:
+        for each in (model, stock):
+            each.config.use_cache = True
+        batch = batch_for(stock, "prefixes")
+        with tokens_run() as counts, torch.no_grad():
+            outputs = [each.eval()(**batch) for each in (model, stock)]
+        assert counts
+        assert list(outputs[0]) == list(outputs[1])
+        assert_same_cache(*outputs, batch["attention_mask"])
 
 
 @pytest.mark.cuda

@@ -10,8 +10,9 @@ from unittest import mock
 import pytest
 import torch
 import torch_geometric.nn as gnn
-from support import run_python
+from support import assert_steady, calls_reported, run_python
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -81,7 +82,7 @@ LAYERS = sorted(
 FUSED = ["GCN", "SAGE", "GIN", "GINE", "Graph", "GAT", "GATv2", "Transformer", "LG", "Cheb", "SG"]
 FUSED = [
     "APPNP",
-    *(f"{n}Conv" for n in (*FUSED, "TAG", "GCN2", "GatedGraph", "AGNN", "HGT", "HAN")),
+    *(f"{n}Conv" for n in (*FUSED, "TAG", "FA", "GCN2", "GatedGraph", "AGNN", "HGT", "HAN")),
 ]
 
 
@@ -175,18 +176,47 @@ class Own(gnn.MessagePassing):
         return self.function(x_i=x_i, x_j=x_j, nodes=nodes, weight=weight)
 
 
+class Multiplies(gnn.MessagePassing):
+    def forward(self, x, edge_index):
+        scores = x[:, 0].sigmoid()
+        return self.propagate(edge_index, x=x, norm=scores[edge_index[0]], gate=scores[:, None])
+
+    def message(self, x_j, norm, gate_i):
+        product = x_j if norm is None else norm.view(-1, 1) * x_j
+        return product * gate_i[:, :]
+
+
+class InheritsItsMessage(gnn.TransformerConv):
+    pass
+
+
+def test_a_users_product_has_stocks_values_and_derivatives(device):
+    x, edge_index = graph(device)
+    for aggr in ("sum", "mean", "max", "std"):
+        compare(Multiplies(aggr), x, lambda model: model(x, edge_index))
+
+
+def test_schnets_filters_fuse(device):
+    layer = gnn.models.schnet.CFConv(WIDTH, WIDTH, WIDTH, mlp(3, WIDTH), cutoff=2)
+    (x, edge_index), distances = graph(device), torch.rand(200, 3, device=device).double()
+    with calls_reported() as counts:
+        compare(layer, x, lambda model: model(x, edge_index, distances[:, 0], distances))
+    assert counts == {"fused calls of graph layers": 1}
+
+
 def attends(x_i, x_j, weight, **_):
     return ((x_i * x_j).sum(-1).tanh()[:, None] * weight) * x_j
 
 
-@pytest.mark.parametrize("name", [*FUSED, "max", "own"])
+@pytest.mark.parametrize("name", [*FUSED, "max", "own", "inherited"])
 def test_no_tensor_of_edges_by_features(device, name):
     width, edges = 384, 20_000
     special = {
         "GINConv": lambda: gnn.GINConv(nn.Identity()),
         "max": lambda: layer_named("SAGEConv", width, aggr="max"),
         "GINEConv": lambda: gnn.GINEConv(nn.Identity()),
-        "own": lambda: Own(attends),
+        "own": Multiplies,
+        "inherited": lambda: InheritsItsMessage(width, width),
     }
     layer = special[name]() if name in special else layer_named(name, width)
     model, stock = with_and_without(layer, device, torch.float32)
@@ -207,16 +237,50 @@ def test_no_tensor_of_edges_by_features(device, name):
     assert peak(model) < edges * x[0].nbytes < peak(stock)
 
 
-@pytest.mark.parametrize("name", ["GENConv", "PNAConv"])
-def test_training_leaves_no_tensor_behind(name):
-    (model, _), inputs = with_and_without(layer_named(name)), graph("cpu")
+def gelu_of_a_sum(x_i, x_j, **_):
+    return nn.functional.gelu(x_j + x_i)
 
-    def tensors_after_a_step():
-        model(*inputs).sum().backward()
-        gc.collect()
-        return sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
 
-    assert tensors_after_a_step() == tensors_after_a_step()
+OTHERS = {
+    "two aggregations": lambda width: layer_named("SAGEConv", width, aggr=["mean", "max"]),
+    "a linear message": lambda width: Own(Applies(nn.Linear(width, width))),
+    "a gelu": lambda _: Own(gelu_of_a_sum),
+}
+
+
+class Applies(nn.Sequential):
+    def forward(self, x_j, **_):
+        return super().forward(x_j)
+
+
+@pytest.mark.parametrize("name", [*LAYERS, *OTHERS])
+def test_training_reaches_a_steady_state(device, name):
+    layer = OTHERS[name](WIDTH) if name in OTHERS else layer_named(name)
+    model, _ = with_and_without(layer.train(name != "SuperGATConv"), device)
+
+    def step():
+        outputs = tree_leaves(model(**arguments_for(layer, *graph(device))))
+        sum(output.sum() for output in outputs).backward()
+
+    assert_steady(step, device)
+
+
+@pytest.mark.parametrize("name", ["GENConv", "EdgeConv", "CGConv", "FiLMConv", "LEConv", *OTHERS])
+def test_a_layer_that_does_not_fuse_holds_only_its_sorts_beyond_stock(device, name):
+    width, edges = 128, 5000
+    special = {"EdgeConv": {"nn": mlp(2 * width, width)}}.get(name, {})
+    layer = OTHERS[name](width) if name in OTHERS else layer_named(name, width, **special)
+    arguments = arguments_for(layer, *graph(device, edges, width, torch.float32))
+
+    def sizes(model):
+        model(**arguments).sum().backward()  # cuBLAS allocates its workspace at its first call.
+        peak = peak_and_kept(lambda: model(**arguments).sum().backward(), device)[0]
+        return peak, peak_and_kept(lambda: model(**arguments), device)[1]
+
+    ours, stock = map(sizes, with_and_without(layer, device, torch.float32))
+    sorts = 2 * 4 * (3 * edges + NODES + 1)
+    assert ours[1] <= stock[1] + sorts
+    assert ours[0] <= stock[0] + 2 * sorts  # The kernels take as much again for scratch.
 
 
 class Doubled(torch.autograd.Function):
@@ -317,7 +381,7 @@ MESSAGES = {
     ),
     "a function": lambda x_j, weight, **_: Doubled.apply(x_j * weight),
     "a function after a write": lambda x_j, **_: Doubled.apply(x_j.mul_(3)) + Doubled.apply(x_j),
-    "a function that writes": lambda x_j, **_: DoubledInPlace.apply(x_j.contiguous()) + x_j,
+    "a function that writes": lambda x_j, **_: DoubledInPlace.apply(x_j) + x_j,
     "TorchScript": lambda x_j, weight, **_: scripted("x.sin()")(x_j * weight),
     "TorchScript that writes": lambda x_j, **_: scripted("x.mul_(2)")(x_j) + x_j,
     "torchmask's own op": lambda x_j, **_: tm.dropout(x_j, seed=1),
@@ -329,6 +393,12 @@ MESSAGES = {
     "a look in inference mode": lambda x_j, **_: (
         x_j * torch.inference_mode()(lambda: float(x_j.max()))()
     ),
+    "an assignment to its data": lambda x_j, **_: setattr(x_j, "data", x_j.data * 2) or x_j,
+    "a whole graph": lambda x_j, **_: torch.compile(torch.sin, backend="eager", fullgraph=True)(
+        x_j
+    ),
+    "a closure under vmap": lambda x_j, **_: torch.vmap(lambda k: x_j * k)(x_j[0]).sum(0),
+    "a detach in place": lambda x_i, x_j, **_: x_j.detach_() * x_i,
     "a list": lambda x_j, **_: x_j * x_j.tolist()[0][0],
     "a concatenation": lambda x_i, x_j, **_: torch.cat([x_i, x_j - x_i], -1),
 }
@@ -354,16 +424,76 @@ def test_a_gathered_tensor_that_is_given_a_gradient(device, has_gradients):
         assert_close(*(m(x.detach(), edge_index) for m in with_and_without(Own(message), device)))
 
 
-def test_an_extension_that_reads_memory_gets_an_error_and_a_remedy():
-    def address(tensor):  # As pybind does, it bypasses `__torch_function__`.
-        with torch._C.DisableTorchFunctionSubclass():
-            return tensor.data_ptr()
+def test_a_users_code_gets_plain_tensors(device):
+    seen = []
 
-    model, _ = with_and_without(Own(lambda x_j, **_: x_j * bool(address(x_j))))
-    with pytest.raises(RuntimeError, match=r"Pass it x_j\.contiguous"):
-        model(*graph("cpu"))
-    model.function = lambda x_j, **_: x_j * bool(address(x_j.contiguous()))
-    assert model(*graph("cpu")).any()
+    class Updates(gnn.SimpleConv):
+        def update(self, inputs, x_j):
+            seen.append(type(x_j))
+            return inputs
+
+    class Lifts(gnn.SimpleConv):
+        def _index_select(self, src, index):
+            rows = super()._index_select(src, index)
+            seen.append(type(rows))
+            return rows
+
+    class Attends(gnn.SuperGATConv):
+        def get_attention(self, edge_index_i, x_i, x_j, num_nodes, return_logits=False):
+            seen.append(type(x_j))
+            return super().get_attention(edge_index_i, x_i, x_j, num_nodes, return_logits)
+
+    own = Own(lambda x_j, **_: seen.append(type(x_j)) or x_j)
+    for layer in (own, Updates(), Lifts(), Attends(WIDTH, WIDTH).eval()):
+        with_and_without(layer, device)[0](*graph(device))
+    assert seen == [torch.Tensor] * 4
+
+
+def test_changes_to_the_library_after_patch_are_seen(device, monkeypatch):
+    class Layer(gnn.GATConv):
+        pass
+
+    (model, stock), inputs = with_and_without(Layer(WIDTH, WIDTH), device), graph(device)
+    results = [stock(*inputs)]
+    for owner, name, function in [
+        (gnn.conv.gat_conv, "softmax", lambda src, *_: src.sigmoid()),
+        (Layer, "message", lambda self, x_j, alpha: x_j.sin()),
+        (Layer, "aggregate", lambda self, inputs, **_: inputs[:NODES]),
+    ]:
+        monkeypatch.setattr(owner, name, function)
+        results.append(stock(*inputs))
+        assert not torch.allclose(*results[-2:])
+        assert_close(model(*inputs), results[-1])
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_a_parametrised_layer_fuses_and_unpatches(device, patch_first):
+    stock, inputs = layer_named("GATConv").to(device, torch.float64), graph(device)
+    model = copy.deepcopy(stock)
+    parametrise = lambda layer: parametrize.register_parametrization(layer, "att_src", nn.Tanh())  # noqa: E731
+    parametrise(stock)
+    for step in (tm.patch, parametrise) if patch_first else (parametrise, tm.patch):
+        step(model)
+    with calls_reported() as counts:
+        assert_close(model(*inputs), stock(*inputs))
+        assert tm.unpatch(model) == [""]
+        assert_close(model(*inputs), stock(*inputs))
+    assert counts == {"fused calls of graph layers": 2}
+    assert type(parametrize.remove_parametrizations(model, "att_src")) is gnn.GATConv
+
+
+def test_the_report_counts_what_calls_did(device):
+    layers = nn.ModuleList([layer_named("SAGEConv"), layer_named("EdgeConv")])
+    (fusing, other), inputs = with_and_without(layers, device)[0], graph(device)
+    with calls_reported() as counts:
+        fusing(*inputs), other(*inputs)
+        torch.ops.torchmask._ignore_thresholds(False)
+        fusing(*inputs), other(*inputs)
+    assert counts == {
+        "fused calls of graph layers": 1,
+        "ran calls of graph layers with a faster gather and sum, but not fused": 1,
+        "ran calls of graph layers as stock: their graph is too small": 2,
+    }
 
 
 class WritesToItsWeights(gnn.GATConv):
@@ -448,10 +578,6 @@ def test_a_gathered_tensor_that_outlives_the_call(device):
     model(x, edge_index)
     x_j, nodes = kept
     nodes.zero_()
-    with pytest.raises(RuntimeError, match="its own gradient is incomplete"):
-        x_j.retain_grad()
-    with pytest.raises(RuntimeError, match="its own gradient is incomplete"):
-        _ = x_j.grad
     assert_close([x_j, pickle.loads(pickle.dumps(x_j))], [x[edge_index[0]]] * 2)
 
 
@@ -588,6 +714,10 @@ def test_it_compiles_whole_scripts_and_becomes_heterogeneous():
     modules = list(model.modules())
     assert_close(torch.jit.script(model)(x, edge_index), expected)
     assert list(model.modules()) == modules
+    assert tm.patch(model) == []
+    with calls_reported() as counts:
+        model(x, edge_index)
+    assert counts == {"fused calls of graph layers": 2}
 
 
 def test_it_pickles_and_unpatches(tmp_path):

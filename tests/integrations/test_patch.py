@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import pickle
+import types
 
 import pytest
 import torch
@@ -31,7 +33,7 @@ def test_patch_and_unpatch(device):
 
     assert tm.patch(model) == names
     assert tm.patch(model) == []
-    assert [type(module) for module in model[:6]] == [getattr(tm.nn, n) for n in NAMES]
+    assert [type(module) for module in model[:6]] == [getattr(nn, n) for n in NAMES]
     assert [module.training for module in model[:3]] == [True, True, False]
     assert_close(model.state_dict(), state)
     assert (
@@ -41,7 +43,54 @@ def test_patch_and_unpatch(device):
 
     assert tm.unpatch(model) == names
     assert tm.unpatch(model) == []
-    assert [type(module) for module in model[:6]] == [getattr(nn, n) for n in NAMES]
+    assert [vars(module).keys() for module in model[:6]] == [vars(nn.Dropout()).keys()] * 6
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_patched_dropout_draws_the_mask_of_torchmasks_module(device, name):
+    module, x = getattr(nn, name)(0.3), torch.randn(4, 5, 6, 7, device=device)
+    x = x[0] if name == "Dropout1d" else x
+    tm.patch(module)
+    stored = pickle.dumps(module)
+    assert b"torchmask._" not in stored
+    for each in (module, copy.deepcopy(module), pickle.loads(stored)):
+        torch.manual_seed(1)
+        expected = getattr(tm.nn, name)(0.3)(x)
+        torch.manual_seed(1)
+        assert_same(each(x), expected)
+        assert_same(each.eval()(x), x)
+        module.train()
+
+
+def test_monte_carlo_dropout_finds_its_modules_by_type(device):
+    model = nn.Sequential(nn.Dropout()).eval()
+    tm.patch(model)
+    model.apply(lambda m: m.train() if type(m) is nn.Dropout else None)
+    assert model(torch.ones(64, device=device)).unique().tolist() == [0, 2]
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_a_model_that_is_scripted_stays_patched():
+    model = nn.Sequential(nn.Dropout())
+    tm.patch(model)
+    assert torch.jit.script(model)(torch.ones(64)).unique().tolist() == [0, 2]
+    assert runs_on_torchmask(model)
+
+
+def test_compiled_code_draws_the_same_mask(device):
+    model, x = nn.Sequential(nn.Dropout()), torch.ones(64, device=device)
+    tm.patch(model)
+    results = []
+    for each in (model, torch.compile(model, backend="aot_eager", fullgraph=True)):
+        torch.manual_seed(1)
+        results.append(each(x))
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("function", [tm.patch, tm.unpatch])
+def test_what_is_not_a_module_gets_told_what_to_pass(function):
+    with pytest.raises(TypeError, match=r"not a SimpleNamespace\. Pass its \.model"):
+        function(types.SimpleNamespace(model=nn.Dropout(), tokenizer=None))
 
 
 def test_the_root_is_patched_and_shared_dims_are_not_unpatched():

@@ -93,27 +93,67 @@ for kind in (transformers.BertForSequenceClassification, transformers.BertForQue
     print(type(model.bert) is transformers.BertModel)
 """
 
-ASSEMBLED = """
-import torch, transformers
-from torch import nn
+READERS = """
+import re, torch, transformers, torchmask
 
-config = transformers.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
-bodies = [transformers.BertModel(config) for _ in range(6)]
-nn.ModuleList([bodies[0], nn.Linear(8, 2)])
-nn.ModuleList([nn.Sequential(bodies[1]), nn.Sequential(nn.LSTM(8, 2))])
-nn.ModuleList([nn.Conv1d(8, 2, 3), bodies[2]])
-transformers.BertForQuestionAnswering(config).bert = bodies[3]
-transformers.BertForMaskedLM(config).bert = bodies[4]
-net = nn.ModuleList([bodies[5], nn.ModuleList()])
-net[1].append(nn.GRUCell(8, 2))
-print(*(type(body) is transformers.BertModel for body in bodies))
+sizes = dict(hidden_size=384, intermediate_size=8, num_hidden_layers=1, num_attention_heads=4)
+config = transformers.Qwen3Config(vocab_size=16, num_key_value_heads=4, **sizes)
+ids = torch.arange(8 * 128).view(8, 128) % 15
+mask = torch.arange(128) < torch.tensor([128, 9, 30, 2, 50, 17, 64, 5])[:, None]
+
+
+def packs(model, **options):
+    skipped = lambda: re.findall(r"([1-9][\\d,]*) tokens", torchmask.report())
+    before = skipped()
+    model(ids, attention_mask=mask, **options)
+    return skipped() != before
+
+
+body, head = transformers.Qwen3Model(config), transformers.Qwen3ForCausalLM(config)
+dropping = transformers.BertModel(transformers.BertConfig(**sizes))
+print(packs(body), packs(dropping))
+with torch.no_grad():
+    print(packs(head), packs(head.model), packs(head, output_hidden_states=True))
+    print(packs(body), packs(dropping))
+print(packs(body.requires_grad_(False)), packs(dropping))
+torchmask.patch(body, skip_padding=True)
+print(packs(body))
 """
 
-SCRIPTS = """
-import torch
+ENCODES = """
+import string, sys
+import sentence_transformers as st, tokenizers, torch, torchmask, transformers
+from sentence_transformers.sentence_transformer import modules
 
-model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(1.0))
-print(torch.jit.script(model)(torch.ones(4)).count_nonzero().item())
+letters = ["<pad>", *string.ascii_lowercase]
+letter_model = tokenizers.models.BPE({letter: k for k, letter in enumerate(letters)}, [])
+transformers.PreTrainedTokenizerFast(
+    tokenizer_object=tokenizers.Tokenizer(letter_model), pad_token="<pad>"
+).save_pretrained("model")
+config = transformers.BertConfig(hidden_size=384, num_hidden_layers=1, vocab_size=27)
+transformers.BertModel(config).save_pretrained("model")
+model = st.SentenceTransformer("model", device="cpu")
+for _ in range(2):
+    model.encode(["a" * 200, "b", "c"])
+    print(torchmask.report().partition("positions (")[2].split()[0])
+    model = st.SentenceTransformer(modules=[model[0], modules.CNN(384, 128), model[1]])
+"""
+
+UNTOUCHED = """
+import pickle, peft, torch, torchmask, transformers
+from torch.nn.modules import module
+
+config = transformers.LlamaConfig(
+    vocab_size=16, hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2
+)
+adapters = peft.LoraConfig(r=2, lora_dropout=0.1)
+model = peft.get_peft_model(transformers.LlamaForCausalLM(config), adapters)
+plain = torch.nn.Sequential(torch.nn.Dropout())
+pickle.dumps(torch.load)
+print(len(module._global_module_registration_hooks))
+print(len(torchmask.unpatch(plain)), len(torchmask.unpatch(model)))
+torch.compile(model, backend="eager", fullgraph=True)(torch.ones(1, 4).long(), use_cache=False)
+print(len(torchmask.unpatch(model)))
 """
 
 LABELS = """
@@ -125,21 +165,22 @@ print(transformers.BertForMaskedLM(config)(ids, labels=ids.where(ids < 9, -100))
 """
 
 SAVES = """
-import peft, torch, transformers
+import pickle, peft, torch, transformers
 
 config = transformers.LlamaConfig(
     vocab_size=16, hidden_size=384, intermediate_size=8, num_hidden_layers=1, num_attention_heads=4
 )
 adapters = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
 model = peft.get_peft_model(transformers.LlamaForCausalLM(config), adapters)
-torch.save(model, "model")
+pickle.dump(model, open("pickle", "wb"))
 torch.save({"model": model, "epoch": 3}, "checkpoint")
 """
 
 LOADS = """
-import sys, torch
+import pickle, sys, torch
 
-model = torch.load(sys.argv[1], weights_only=False)
+file = open(sys.argv[1], "rb")
+model = pickle.load(file) if sys.argv[1] == "pickle" else torch.load(file, weights_only=False)
 model = model["model"] if sys.argv[1] == "checkpoint" else model
 ids = torch.arange(8 * 128).view(8, 128) % 15
 mask = torch.arange(128) < torch.tensor([128, 9, 30, 2, 50, 17, 64, 5])[:, None]
@@ -174,14 +215,14 @@ def test_a_trainer(tmp_path, kind):
     report = report_if_like_stock(tmp_path, TRAINER, [*RUN, "--share-prefixes"], kind)
     assert re.search(r"torchmask: skipped [3-9]\d% of", report), report
     assert "on every position" not in report
-    assert ("torchmask: fused 7 LoRA layers" in report) == (kind != "sentences")
+    assert bool(re.search(r"fused \d+ calls of LoRA layers", report)) == (kind != "sentences")
 
 
 @needs_geometric
 def test_a_graph_net_in_two_processes(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     before = [*torchrun, "--nproc-per-node=2", *RUN, "--patch"]
-    assert report_if_like_stock(tmp_path, GRAPH_NET, before).count("fused 2 graph layers") == 2
+    assert report_if_like_stock(tmp_path, GRAPH_NET, before).count("fused 4 calls of graph") == 2
 
 
 def test_every_option_under_accelerate_launch(tmp_path):
@@ -189,14 +230,14 @@ def test_every_option_under_accelerate_launch(tmp_path):
     launch = ["-m", "accelerate.commands.launch", "--cpu", "--num_processes=1"]
     before = [*launch, *RUN, "--share-prefixes", "--skip-ignored-labels"]
     report = report_if_like_stock(tmp_path, TRAINER, before, "SFT")
-    assert "torchmask: fused 7 LoRA layers\ntorchmask: skipped" in report
+    assert re.search(r"skipped [3-9]\d% of.*\ntorchmask: fused \d+ calls of LoRA layers", report)
 
 
 def test_a_model_that_is_loaded_whole(tmp_path):
     python(tmp_path, SAVES, [])
-    for file in ("model", "checkpoint"):
+    for file in ("checkpoint", "pickle"):
         report = report_if_like_stock(tmp_path, LOADS, [*RUN, "--skip-padding"], file)
-        assert "torchmask: fused 7 LoRA layers\ntorchmask: skipped 70% of" in report
+        assert re.search("skipped 70% of.*\ntorchmask: fused 7 calls of LoRA layers", report)
 
 
 def test_skipping_ignored_labels(tmp_path):
@@ -210,15 +251,20 @@ def test_the_outermost_model_decides(tmp_path):
     assert "BertForQuestionAnswering may read padded" in process.stderr.splitlines()[-1]
 
 
-def test_what_joins_a_body_later_may_need_its_padding(tmp_path):
-    process = python(tmp_path, ASSEMBLED, [*RUN, "--skip-padding"])
-    assert process.stdout.split() == ["False"] + ["True"] * 5
-    assert "the LSTM that goes with it may read padded" in process.stderr
+def test_what_nobody_has_vouched_for_is_packed_only_under_autograd(tmp_path):
+    """A model that has dropped units outside autograd must draw the same masks under it."""
+    lines = python(tmp_path, READERS, [*RUN, "--skip-padding"]).stdout.splitlines()
+    assert lines == ["True True", "True True False", "False False", "False False", "True"]
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
-def test_a_program_that_ends_in_torchscript(tmp_path):
-    assert python(tmp_path, SCRIPTS, [*RUN, "--patch"]).stdout == "0\n"
+def test_sentence_transformers_vouches_while_its_modules_apply_the_mask(tmp_path):
+    process = python(tmp_path, ENCODES, [*RUN, "--skip-padding"])
+    assert process.stdout.split() == ["397", "397"]
+    assert "ran 1 call of the blocks of BertModel as stock: it runs with no head" in process.stderr
+
+
+def test_other_modules_are_left_alone_and_unpatch_lasts(tmp_path):
+    assert python(tmp_path, UNTOUCHED, [*RUN, "--patch"]).stdout == "0\n0 8\n0\n"
 
 
 @pytest.mark.parametrize(

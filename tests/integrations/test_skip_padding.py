@@ -12,11 +12,25 @@ import peft
 import pytest
 import torch
 import transformers
+from packed_models import (
+    BERT,
+    DECODERS,
+    DISTINCT,
+    ENCODERS,
+    LANGUAGE,
+    LLAMA,
+    assert_runs_as_stock,
+    compare,
+    inputs_of,
+    model_named,
+    real_tokens,
+    with_a_label_after_padding,
+    with_and_without,
+)
 from support import assert_same, run_python
 from tiny_models import (
     LAYOUTS,
     assert_like_stock,
-    exact_model,
     loss_and_gradients,
     padded_batch,
     tiny_model,
@@ -34,48 +48,6 @@ pytestmark = [
     pytest.mark.filterwarnings("error:torchmask", "ignore:fan_in_fan_out"),
     pytest.mark.usefixtures("any_size"),
 ]
-
-LLAMA, BERT = "LlamaForCausalLM", "BertForMaskedLM"
-ENCODERS = ["Bert", "Roberta", "XLMRoberta", "DistilBert", "Electra", "ModernBert"]
-DECODERS = ["GPT2", "Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe", "Gemma3Text", "Phi3"]
-LANGUAGE = {f: f"{f}ForMaskedLM" for f in ENCODERS} | {f: f"{f}ForCausalLM" for f in DECODERS}
-LANGUAGE |= {"GPT2": "GPT2LMHeadModel", "Gemma3Text": "Gemma3ForCausalLM"}
-# The distinct prefixes of the rows of a layout.
-DISTINCT = {"prefixes": 17, "prompts": 21}
-
-
-def with_and_without(model, **options):
-    stock = copy.deepcopy(model)
-    tm.patch(model, **options or {"share_prefixes": True})
-    return model, stock
-
-
-def model_named(name, device="cpu", **options):
-    return exact_model(name, device, **{"pad_token_id": 0} | options)
-
-
-def compare(model, stock, batch, tolerance=2e-4, **options):
-    """Asserts stock's loss and gradients. Returns the tokens that ran, and both outputs."""
-    with tokens_run() as counts:
-        actual, output = loss_and_gradients(model, **batch, **options)
-    expected, stock_output = loss_and_gradients(stock, **batch, **options)
-    assert_like_stock(actual, expected, tolerance)
-    return counts, output, stock_output
-
-
-def assert_runs_as_stock(reason, model, stock, batch, **options):
-    """With one warning."""
-    with pytest.warns(UserWarning, match=reason):
-        assert compare(model, stock, batch, **options)[0] == []
-    assert compare(model, stock, batch, **options)[0] == []
-
-
-def real_tokens(batch):
-    return int(batch["attention_mask"].sum())
-
-
-def inputs_of(batch):
-    return {name: tensor for name, tensor in batch.items() if name != "labels"}
 
 
 @pytest.mark.parametrize("family", ENCODERS + DECODERS)
@@ -95,7 +67,7 @@ def test_each_token_runs_once(device, family, head, lora):
     if head != "bare":
         assert compare(model, stock, batch)[0] == expected
         return
-    with tokens_run() as counts:
+    with tokens_run() as counts, torch.no_grad():
         output = model(**inputs_of(batch), output_hidden_states=True)
     stock_output, real = (
         stock(**inputs_of(batch), output_hidden_states=True),
@@ -224,7 +196,9 @@ def test_rows_that_are_all_padding(device, name, rows):
         assert compare(model, stock, batch)[0]
     model.zero_grad()
     with torch.autocast(device, torch.bfloat16):
-        model(**inputs_of(batch)).logits.float().square().sum().backward()
+        logits = model(**inputs_of(batch)).logits
+        (logits * batch["attention_mask"][..., None]).square().sum().backward()
+    assert logits.isfinite().all()
     assert all(p.grad.isfinite().all() for p in model.parameters())
 
 
@@ -477,8 +451,7 @@ def test_a_setting_that_computes_with_the_mask_itself(device):
         "GPT2LMHeadModel", device, reorder_and_upcast_attn=True, attn_implementation="eager"
     )
     models = with_and_without(model)
-    with pytest.warns(UserWarning, match="uses its mask outside"):
-        compare(*models, padded_batch("right", device))
+    assert_runs_as_stock("uses its mask outside", *models, padded_batch("right", device))
 
 
 @pytest.mark.parametrize("change", ["replaces", "writes"])
@@ -489,22 +462,16 @@ def test_inputs_that_change_between_the_head_model_and_its_body(device, name, ch
         kwargs[name][0, 1] = 0
         return args, kwargs
 
-    hook.__module__ = "torch.distributed.fsdp"  # Its hooks are trusted, but may cast the inputs.
     model, stock = with_and_without(model_named(LLAMA, device))
     for each in (model, stock):
         each.model.register_forward_pre_hook(hook, with_kwargs=True)
-    with pytest.warns(UserWarning, match="not those that its head model was given"):
+    with pytest.warns(UserWarning, match="a hook or a wrapped forward|loss reads a padded"):
         assert compare(model, stock, padded_batch("right", device))[0] == []
 
 
 def as_a_trainer_does(self, labels, **inputs):
     logits = self.lm_head(self.model(**inputs).last_hidden_state)
     return CausalLMOutput(self.loss_function(logits, labels, self.config.vocab_size))
-
-
-def with_a_label_after_padding(device):
-    batch = padded_batch("left", device)
-    return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
 
 
 @pytest.mark.parametrize("replaced", ["before patch", "after patch"])
@@ -561,7 +528,9 @@ def test_a_body_that_runs_without_its_language_head(device, training):
     for each in (model, stock):
         each.forward = functools.partial(as_a_trainer_does, each)
     assert compare(model, stock, padded_batch("right", device))[0]
-    assert_runs_as_stock("not shown the labels", model, stock, with_a_label_after_padding(device))
+    assert compare(model, stock, padded_batch("left", device))[0]
+    with pytest.raises(RuntimeError, match="reads 3 padded positions"):
+        model(**with_a_label_after_padding(device)).loss.backward()
 
 
 @pytest.mark.parametrize("part", ["", "model"])
@@ -592,7 +561,7 @@ def test_causal_layers_under_a_mask_that_looks_ahead(device, monkeypatch):
     monkeypatch.setattr(
         transformers.models.llama.modeling_llama, "create_causal_mask", bidirectional
     )
-    with pytest.warns(UserWarning, match="lets a prefix see what follows"):
+    with pytest.warns(UserWarning, match="reaches bidirectional, which test_skip_padding put"):
         compare(*with_and_without(model_named(LLAMA, device)), padded_batch("prefixes", device))
 
 
@@ -625,21 +594,6 @@ def test_a_classifier_that_pools_the_last_token_under_another_name(family):
     batch = padded_batch("right", pad=1)
     batch["labels"] = torch.zeros(len(batch["labels"]), dtype=torch.long)
     assert_runs_as_stock("it pools the last token", *models, batch)
-
-
-def test_caches(device):
-    model, stock = with_and_without(model_named(LLAMA, device, use_cache=True))
-    batch = padded_batch("left", device)
-    counts, output, _ = compare(model, stock, batch)
-    assert counts
-    assert len(output) == 2
-    assert_runs_as_stock("asked for one", model, stock, batch, use_cache=True)
-    model.eval(), stock.eval()
-    assert_runs_as_stock("returns a cache outside training", model, stock, batch)
-    with tokens_run() as counts, torch.inference_mode():
-        assert_close(model(**batch, use_cache=False).loss, stock(**batch).loss)
-        assert_same(*(m.generate(**inputs_of(batch), max_new_tokens=3) for m in (model, stock)))
-    assert len(counts) == 1
 
 
 def test_attention_weights_and_masks_of_four_dims(device):
@@ -720,7 +674,7 @@ model, batch = torch.load(sys.argv[1], weights_only=False)
 torchmask.load_ops()
 torch.ops.torchmask._ignore_thresholds(True)
 state = model(**batch).last_hidden_state
-print(torch.equal(state[1, -1], state[0, 0]))  # Packing gives padding a copy of the first token.
+print(state[1, -1].eq(1).all().item())  # Packing gives padding ones.
 """
     process = run_python(code, tmp_path / "model.pt")
     assert process.stdout == "True\n", process.stderr

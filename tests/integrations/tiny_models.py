@@ -48,6 +48,7 @@ _REFORMER = {
 _OPTIONS = {
     "BigBirdFor": {"attention_type": "original_full"},
     "Dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "Dory": {"sliding_window": 64},  # With a cache, stock fails on a shorter window.
     "Dots1": {"n_shared_experts": 1},
     "Esm": {"pad_token_id": 1},
     "GPTNeoFor": {"attention_types": [[["global", "local"], 1]]},
@@ -97,10 +98,13 @@ def tiny_config(config_class, **options):
     return config_class(**small | options)
 
 
+def _needed_by(name):
+    return next((given for start, given in _OPTIONS.items() if name.startswith(start)), {})
+
+
 def tiny_model(name, device="cpu", **options):
     model_class = getattr(transformers, name)
-    needed = next((given for start, given in _OPTIONS.items() if name.startswith(start)), {})
-    config = tiny_config(model_class.config_class, **needed | options)
+    config = tiny_config(model_class.config_class, **_needed_by(name) | options)
     with torch.device("meta"):
         size = sum(p.numel() for p in model_class(config).parameters())
     if size > 20_000_000:
@@ -140,7 +144,7 @@ def exact_model(name, device="cpu", **options):
             settings[key] = 4
         elif key in ("initializer_range", "init_std"):
             settings[key] = 0.2
-    return tiny_model(name, device, **settings | options)
+    return tiny_model(name, device, **settings | _needed_by(name) | options)
 
 
 # Each row's tokens, as a letter for each id and a dot for padding.
@@ -169,9 +173,9 @@ def tokens_run():
     """Yields a list that gets, for each packed call, the number of the batch's tokens that ran."""
     counts, run = [], packing.run
 
-    def counting(body, forward, arguments, tokens):
-        counts.append(tokens.count - 1)  # One more is not the batch's.
-        return run(body, forward, arguments, tokens)
+    def counting(body, forward, arguments, inputs, plan, *rest):
+        counts.append(len(plan.position_of_token) - 1)  # One more is not the batch's.
+        return run(body, forward, arguments, inputs, plan, *rest)
 
     with mock.patch.object(packing, "run", counting):
         yield counts

@@ -14,6 +14,9 @@ import atexit, multiprocessing, os, pickle, sys
 import torch, torchmask
 import neighbour
 
+class Sample:
+    pass
+
 def drop():
     torch.nn.functional.dropout(torch.ones(4))
     return torchmask.route_counts()["dropout"][0]
@@ -21,6 +24,7 @@ def drop():
 if __name__ == "__main__":
     atexit.register(lambda: print(pickle.loads(pickle.dumps(drop)) is drop))
     with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert type(pool.apply_async(Sample).get(120)) is Sample
         print(sys.argv[1:], neighbour.NAME, os.path.isabs(__file__), drop(), pool.apply(drop))
     sys.exit(7)
 """

@@ -192,5 +192,26 @@ def only_one_rank_packs(device):
         assert_close(gradients, [p.grad for p in stock.parameters()], rtol=1e-4, atol=1e-5)
 
 
+def only_one_rank_could_pack_a_sharded_pooler(device):
+    sys.path.append(str(ROOT / "tests/integrations"))
+    from tiny_models import exact_model, padded_batch
+
+    tm.load_ops()
+    torch.ops.torchmask._ignore_thresholds(True)
+    stock = exact_model("BertModel", device)
+    model = copy.deepcopy(stock)
+    tm.patch(model, skip_padding=True)
+    for module in (model.pooler.dense, model):
+        fully_shard(module, mesh=line(device))
+    batch = padded_batch([["abcd", "e..."], ["abcd", "efgh"]][dist.get_rank()], device)
+    pooled = [each(batch["input_ids"], batch["attention_mask"])[1] for each in (model, stock)]
+    pooled[0].sum().backward()
+    assert_close(*pooled)
+
+
+def test_fsdp_on_a_part_of_the_pooler(device, tmp_path):
+    run_on_ranks(2, tmp_path, device, only_one_rank_could_pack_a_sharded_pooler)
+
+
 def test_ddp_and_fsdp_where_only_one_rank_packs(device, tmp_path):
     run_on_ranks(2, tmp_path, device, only_one_rank_packs)

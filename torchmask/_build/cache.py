@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import glob
 import os
 import re
 import sys
@@ -27,7 +28,12 @@ def folder() -> Path:
 
 
 def files() -> list[Path]:
-    return sorted(path for path in folder().glob("*") if _OWN_FILE.fullmatch(path.name))
+    return [path for path in _matching("*") if _OWN_FILE.fullmatch(path.name)]
+
+
+def _matching(pattern: str) -> list[Path]:
+    """Unlike pathlib's, this finds nothing in a folder that the user may not enter."""
+    return [folder() / name for name in sorted(glob.glob(pattern, root_dir=folder()))]
 
 
 def path_of(library: recipe.Recipe, targets: tuple[str, ...] = ()) -> Path:
@@ -37,8 +43,8 @@ def path_of(library: recipe.Recipe, targets: tuple[str, ...] = ()) -> Path:
 def cuda_targets_for(gpus: set[int]) -> tuple[str, ...]:
     """Those of the CUDA library, cached or still to be built, that best serves these GPUs."""
     gpus = architectures.supported_among(gpus)
-    paths = folder().glob(f"{path_of(recipe.CUDA).stem}-*.so")
-    cached = [tuple(path.stem.split("-")[2:]) for path in sorted(paths)]
+    paths = _matching(f"{path_of(recipe.CUDA).stem}-*.so")
+    cached = [tuple(path.stem.split("-")[2:]) for path in paths]
     usable = [targets for targets in cached if architectures.cover(targets, gpus)]
     if not usable:
         return architectures.to_build_for(gpus)
@@ -118,7 +124,7 @@ def _checksum(content: bytes | memoryview) -> bytes:
 
 def _is_whole(path: Path) -> bool:
     """Loading a library that a full disk or a broken copy has cut short kills the process."""
-    if not path.exists():
+    if not os.access(path, os.R_OK):
         return False
     stored, length = memoryview(path.read_bytes()), len(_checksum(b""))
     return stored[-length:] == _checksum(stored[:-length])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -45,6 +46,14 @@ def compile_library(library: recipe.Recipe, targets: tuple[str, ...], folder: Pa
     cores = len(os.sched_getaffinity(0))
     environment.setdefault("MAX_JOBS", str(cores))
     (folder / "torch_lib").symlink_to(Path(torch.__file__).parent / "lib")
+    for variable in ("CXX", "CC"):
+        # The folder is linked, since a compiler such as ccache goes by the name of its file.
+        if not re.fullmatch(r"[\w./+-]*", os.environ.get(variable, "")) and os.path.isfile(
+            os.environ[variable]
+        ):
+            program = Path(os.environ[variable]).absolute()
+            (folder / variable).symlink_to(program.parent)
+            environment[variable] = f"/proc/self/cwd/{variable}/{program.name}"
     arguments = {
         "name": f"torchmask_{library.name}",
         "sources": [

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from torchmask._build.toolchain import BuildError
-from torchmask._integrations import as_built, tally
-from torchmask._integrations.routes import enable, route_counts
+from torchmask._integrations import discovery, tally
+from torchmask._integrations.routes import enable
 
 _OPTIONS_OF_PATCH = {
     "skip_padding": "transformers models run no padding",
@@ -29,11 +29,11 @@ def run(words: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m torchmask run",
         usage="%(prog)s [options] [-m] program [its arguments]",
-        description="Runs a program under torchmask.enable(), then prints what was routed.",
+        description="Runs a program under torchmask.enable(), then prints torchmask.report().",
         allow_abbrev=False,
     )
     parser.add_argument("--dropout", action="store_true", help="route dropout too")
-    parser.add_argument("--patch", action="store_true", help="patch each model as it is built")
+    parser.add_argument("--patch", action="store_true", help="fuse LoRA and graph layers")
     for name, effect in _OPTIONS_OF_PATCH.items():
         flag = "--" + name.replace("_", "-")
         parser.add_argument(flag, action="store_true", help=f"{effect}; implies --patch")
@@ -52,7 +52,7 @@ def run(words: list[str]) -> None:
         sys.exit(str(error))
 
     # That is after the program's threads have ended.
-    atexit.register(_report, os.getpid(), switch.advice)
+    atexit.register(_report, os.getpid())
     # A Process carries this dict to its child, however that is started.
     multiprocessing.current_process()._config["torchmask"] = switch  # type: ignore[attr-defined]
     sys.argv = [options.program, *words[own:]]
@@ -65,9 +65,7 @@ class _Switch:
     def __init__(self, dropout: bool, options_of_patch: frozenset[str] | None) -> None:
         self._arguments = dropout, options_of_patch
         enable(dropout=dropout)
-        self.advice = as_built.watch_as_built() if options_of_patch is None else {}
-        if options_of_patch is not None:
-            as_built.patch_as_built(options_of_patch)
+        discovery.start(options_of_patch)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Switch, self._arguments
@@ -75,7 +73,8 @@ class _Switch:
 
 def _run_as_main(program: str, is_module: bool) -> None:
     """runpy's public functions would put `__main__` back while the program's threads still run."""
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    # What a spawned process sends back names the program as `__mp_main__`.
+    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     path, run_module = os.path.abspath(program), runpy._run_module_as_main  # type: ignore[attr-defined]
     if is_module:
@@ -90,15 +89,6 @@ def _run_as_main(program: str, is_module: bool) -> None:
         exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
 
 
-def _report(process: int, advice: dict[str, str]) -> None:
-    if os.getpid() != process:  # A fork inherits its parent's exit handlers.
-        return
-    used = {name: counts for name, counts in route_counts().items() if any(counts)}
-    lines = [f"{'torchmask, in this process:':28} {'routed':>12} {'left to torch':>14}"]
-    lines += [f"  {name:26} {routed:12,} {left:14,}" for name, (routed, left) in used.items()]
-    lines = lines if used else ["torchmask: this process called no op with a route"]
-    notes = [f"fused {n:,} {kind}" for kind, n in tally.fused.items() if n]
-    if given := tally.positions["given"]:
-        notes += [f"skipped {tally.positions['skipped'] / given:.0%} of {given:,} positions"]
-    notes += [*tally.declined, *(f"{flag} {effect}" for flag, effect in advice.items())]
-    print(*lines, *(f"torchmask: {note}" for note in notes), sep="\n", file=sys.stderr)
+def _report(process: int) -> None:
+    if os.getpid() == process:  # A fork inherits its parent's exit handlers.
+        print(tally.report(), file=sys.stderr)

@@ -1,29 +1,15 @@
-"""Moves an existing model to torchmask, in place, by a list of rewrites.
-
-The libraries that the rewrites serve are optional. A model can hold their modules only if the
-program has imported them, so the code for each is imported only then.
-"""
+"""Moves an existing model to torchmask, in place."""
 
 import functools
 import warnings
 from collections import defaultdict
+from collections.abc import Iterable
 
 from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from torchmask._integrations.dropouts import Dropouts
-from torchmask._integrations.geometric import GraphLayers
-from torchmask._integrations.peft import LoraLayers
-from torchmask._integrations.rewrite import Request, Rewrite
-from torchmask._integrations.transformers import LanguageHeads, PackedModels
-
-_REWRITES: list[Rewrite] = [
-    LanguageHeads(),
-    PackedModels(),
-    LoraLayers(),
-    GraphLayers(),
-    Dropouts(),
-]
+from torchmask._integrations import tally
+from torchmask._integrations.rewrites import ALL, HEADS, LORA, MODELS, Outcome, Request
 
 
 def patch(
@@ -43,29 +29,20 @@ def patch(
 
     Returns the names of the modules that changed, and warns of those that it cannot serve.
     """
+    _check_module("patch", model)
     options = {
         "skip_ignored_labels": skip_ignored_labels,
         "skip_padding": skip_padding or share_prefixes,
         "share_prefixes": share_prefixes,
     }
-    request = Request(model, frozenset(name for name, is_on in options.items() if is_on))
-    found, changed = set(), set()
-    for rewrite in _REWRITES:
-        outcome = rewrite.run(request)
-        found |= {type(rewrite)} if outcome.found else set()
-        changed.update(outcome.changed)
-        for reason, names in outcome.declined.items():
-            _warn(f"patch {_left(rewrite.plural, names)}: {reason}")
-    if skip_ignored_labels and LanguageHeads not in found:
-        _warn(
-            "patch cannot skip ignored labels: it found no transformers model that takes "
-            "labels and has an output head"
-        )
-    if options["skip_padding"] and PackedModels not in found:
-        _warn("patch cannot skip padding: it found no transformers model")
-    if not (
-        found or request.options or any("_torchmask_options" in vars(m) for m in model.modules())
-    ):
+    request = Request(model, frozenset(name for name, is_on in options.items() if is_on), set())
+    changed = set()
+    for rewrite in ALL:
+        changed |= _changed_by("patch", rewrite.plural, rewrite.apply(request))
+    found = {rewrite for rewrite in ALL if any(map(rewrite.matches, model.modules()))}
+    if request.options and MODELS not in found:
+        _warn("patch cannot skip padding or ignored labels: it found no transformers model")
+    elif not (found - {HEADS, MODELS} or request.options or hasattr(model, "_torchmask_options")):
         _warn(
             "patch found no dropout module and no LoRA or graph layer to change. It will fuse "
             "adapters that are added later; to see their names, call it after get_peft_model."
@@ -82,17 +59,29 @@ def unpatch(model: Module) -> list[str]:
 
     A `Dropout` with `shared_dims` stays, since torch has no such module.
     """
-    changed, declined = [], defaultdict(list)
+    _check_module("unpatch", model)
+    outcomes = []
     for name, module in model.named_modules():
-        outcome = next(filter(None, (rewrite.undo(module) for rewrite in _REWRITES)), False)
+        outcome = next(filter(None, (rewrite.undo(module) for rewrite in ALL)), [])
+        outcomes.append((name, outcome))
+        if not isinstance(outcome, str):
+            for attribute in [a for a in vars(module) if a.startswith("_torchmask_")]:
+                del vars(module)[attribute]
+    changed = _changed_by("unpatch", "modules", outcomes)
+    return [name for name, module in model.named_modules() if module in changed]
+
+
+def _changed_by(function: str, plural: str, outcomes: Iterable[tuple[str, Outcome]]) -> set[Module]:
+    """It warns of the modules that were left as they are, once for each reason."""
+    changed, declined = set(), defaultdict(list)
+    for name, outcome in outcomes:
         if isinstance(outcome, str):
-            declined[outcome].append(name)
-            continue
-        changed += [name] * outcome
-        for attribute in [a for a in vars(module) if a.startswith("_torchmask_")]:
-            del vars(module)[attribute]
+            declined[outcome].append(repr(name) if name else "the model itself")
+        else:
+            changed.update(outcome)
     for reason, names in declined.items():
-        _warn(f"unpatch {_left('modules', names)}: {reason}")
+        tally.notes[f"left {plural} as they are: {reason}"] = None
+        _warn(f"{function} left {len(names)} {plural} as they are, such as {names[0]}: {reason}", 1)
     return changed
 
 
@@ -104,20 +93,23 @@ def _adopt_later_adapters() -> None:
         reported = vars(parent).get("_torchmask_adopts")
         if reported is None or child is None:
             return
-        outcome = LoraLayers().run(Request(child, frozenset(), reported), name)
-        for layer in outcome.changed:
-            Dropouts().run(Request(layer, frozenset()))
-        for reason in outcome.declined.keys() - reported:
-            reported.add(reason)
-            _warn(f"patch left the new LoRA layer {name!r} and any like it as they are: {reason}")
+        for _, outcome in LORA.apply(Request(child, frozenset(), reported)):
+            if isinstance(outcome, str) and outcome not in reported:
+                reported.add(outcome)
+                _warn(f"patch left the new LoRA layer {name!r} and its like as they are: {outcome}")
 
     register_module_module_registration_hook(adopt)
 
 
-def _left(plural: str, names: list[str]) -> str:
-    example = repr(names[0]) if names[0] else "the model itself"
-    return f"left {len(names)} {plural} as they are, such as {example}"
+def _check_module(function: str, model: object) -> None:
+    if not isinstance(model, Module):
+        parts = getattr(model, "__dict__", {})
+        held = [f"its .{name}" for name, part in parts.items() if isinstance(part, Module)]
+        raise TypeError(
+            f"torchmask.{function} takes a torch.nn.Module, not a {type(model).__name__}. "
+            f"Pass {' or '.join(held) or 'the model itself'}."
+        )
 
 
-def _warn(message: str) -> None:
-    warnings.warn(f"torchmask.{message}", stacklevel=3)
+def _warn(message: str, depth: int = 0) -> None:
+    warnings.warn(f"torchmask.{message}", stacklevel=3 + depth)

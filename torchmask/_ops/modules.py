@@ -23,6 +23,7 @@ _PUBLIC_MODULE = "torchmask.nn"
 
 class _Module:
     def _drop(self, input: Tensor) -> Tensor:
+        """`patch` also calls this on torch's module of the same name."""
         raise NotImplementedError
 
     def forward(self, input: Tensor) -> Tensor:
@@ -36,7 +37,7 @@ class _Module:
         return self._drop(input)
 
     def __prepare_scriptable__(self) -> Any:
-        """TorchScript cannot compile this class, so a patched module gets torch's back."""
+        """0.3.0 stored a patched dropout with this class, which TorchScript cannot compile."""
         if not getattr(self, "shared_dims", None) and vars(self).pop("_torchmask_was_stock", False):
             self.__class__ = type(self).__bases__[-1]
         return self
@@ -45,7 +46,7 @@ class _Module:
 class Dropout(_Module, torch.nn.Dropout):
     """`torch.nn.Dropout`, which can share one decision along `shared_dims`."""
 
-    shared_dims: tuple[int, ...] = ()  # For a module that `patch` turned into this class.
+    shared_dims: tuple[int, ...] = ()  # A stored module that was torch's has none of its own.
 
     def __init__(
         self, p: float = 0.5, inplace: bool = False, *, shared_dims: Sequence[int] = ()
@@ -54,9 +55,10 @@ class Dropout(_Module, torch.nn.Dropout):
         self.shared_dims = tuple(shared_dims)
 
     def _drop(self, input: Tensor) -> Tensor:
-        if getattr(input, "is_nested", False) is True and not self.shared_dims:
-            return self._drop_nested(input) if self.training and self.p else input
-        return dropout(input, self.p, self.training, self.inplace, shared_dims=self.shared_dims)
+        shared_dims = self.shared_dims if isinstance(self, Dropout) else ()
+        if getattr(input, "is_nested", False) is True and not shared_dims:
+            return Dropout._drop_nested(self, input) if self.training and self.p else input
+        return dropout(input, self.p, self.training, self.inplace, shared_dims=shared_dims)
 
     def _drop_nested(self, input: Any) -> Tensor:
         """torch's module takes nested tensors, so a patched model may be given them."""

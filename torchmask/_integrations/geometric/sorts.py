@@ -4,32 +4,84 @@ An index can change without its version changing, so only its contents decide. A
 weakly: it lasts while autograd's graph needs it.
 """
 
+import math
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchmask._integrations.checkpoints import saved_tensor_hooks
+from torchmask._integrations.transfers import start_to_host
 from torchmask._ops.groups import Groups
+from torchmask._ops.take import take
 
 _recent: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
 
 
-def groups_of(index: Tensor, size: int) -> Groups:
-    """It waits for the GPU."""
-    place = torch.cuda.current_stream(index.device) if index.is_cuda else index.device
-    # The offset tells the two rows of an edge_index apart.
-    key = (place, len(index), index.storage_offset(), size, torch.is_inference_mode_enabled())
-    ids = _recent.get(key)
-    if ids is not None and torch.equal(ids, index):
-        return Groups._of_parts(ids, vars(ids)["sort_of_ids"], is_in_order=False)
+class End(NamedTuple):
+    ids: Tensor
+    nodes: int
 
+
+class Sorts:
+    """Those of one call of a layer, which compares each index with its sort just once."""
+
+    def __init__(self) -> None:
+        self.checked: dict[Hashable, tuple[End, Groups]] = {}
+        self.widest_gather = 0
+
+    def gather(self, nodes: Tensor, end: End) -> Tensor:
+        self.widest_gather = max(self.widest_gather, math.prod(nodes.shape[1:]))
+        return self.use(lambda groups: take(nodes, groups, 0), end)
+
+    def use(self, kernel: Callable[..., Tensor], *ends: End) -> Tensor:
+        """Calls a pure function with a `Groups` for each end.
+
+        A recent sort is nearly always right. So a GPU starts on the kernel with it, and has work
+        while the host waits to hear whether the index is still the same.
+        """
+        keys, guessed, result = list(map(_identity, ends)), {}, None
+        for key, end in zip(keys, ends, strict=True):
+            if key not in self.checked:
+                recent = _recent_sort(end)
+                self.checked[key] = end, recent or _sort(end)
+                if recent:
+                    guessed[key] = end, start_to_host(recent._ids.ne(end.ids).any())
+        # A checkpoint would save the tensors of a wrong guess in only one of its runs.
+        if guessed and ends[0].ids.is_cuda and not saved_tensor_hooks():
+            result = kernel(*(self.checked[key][1] for key in keys))
+        for key, (end, differs) in guessed.items():
+            if differs():
+                self.checked[key], result = (end, _sort(end)), None
+        return kernel(*(self.checked[key][1] for key in keys)) if result is None else result
+
+
+def _identity(end: End) -> Hashable:
+    version = 0 if end.ids.is_inference() else end.ids._version
+    return end.ids.data_ptr(), end.ids.stride(), len(end.ids), version, end.nodes
+
+
+def _likeness(end: End) -> Hashable:
+    """The offset tells the two rows of an edge_index apart."""
+    ids = end.ids
+    place = torch.cuda.current_stream(ids.device) if ids.is_cuda else ids.device
+    return place, len(ids), ids.storage_offset(), end.nodes, torch.is_inference_mode_enabled()
+
+
+def _recent_sort(end: End) -> Groups | None:
+    ids = _recent.get(_likeness(end))
+    return None if ids is None else Groups._of_parts(ids, vars(ids)["sort"], is_in_order=False)
+
+
+def _sort(end: End) -> Groups:
+    index, nodes = end
     for node in torch.stack(index.aminmax()).tolist() if len(index) else ():
-        if not 0 <= node < size:
-            raise IndexError(
-                f"'edge_index' names node {node}, but valid indices lie in the interval [0, {size})"
-            )
-    groups = Groups(index, size, check=False)
-    vars(groups._ids)["sort_of_ids"] = groups._sort
-    _recent[key] = groups._ids
+        if not 0 <= node < nodes:
+            interval = f"valid indices lie in the interval [0, {nodes})"
+            raise IndexError(f"'edge_index' names node {node}, but {interval}")
+    groups = Groups(index, nodes, check=False)
+    vars(groups._ids)["sort"] = groups._sort
+    _recent[_likeness(end)] = groups._ids
     return groups

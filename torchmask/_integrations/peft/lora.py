@@ -5,6 +5,8 @@ At small batches a training step is bound by the host. So the code that runs at 
 several times as long.
 """
 
+import importlib
+import sys
 import warnings
 from collections.abc import Iterable
 from typing import Any, Literal, cast
@@ -15,9 +17,10 @@ from torch import Tensor
 from torch.nn import Identity, Linear, Module, Parameter
 from transformers.pytorch_utils import Conv1D
 
-from torchmask._integrations import tally
+from torchmask._integrations import classes, dropouts, tally
 from torchmask._integrations.checkpoints import as_in_first_run
 from torchmask._integrations.classes import global_hooks, is_watched
+from torchmask._integrations.rewrites import Outcome, Request
 from torchmask._ops.lora import lora_add, lora_linear
 from torchmask._ops.modules import Dropout
 
@@ -47,6 +50,7 @@ class FusedLora:
             )
         if path == "peft":
             return cast(Tensor, super().forward(x, *args, **kwargs))  # type: ignore[misc]
+        tally.count("fused", "of LoRA layers")
         return _fused_forward(self, adapters, path == "fused with base", x)
 
 
@@ -57,7 +61,41 @@ class _LoraLinear(FusedLora, lora.Linear):
 CLASSES: dict[type, type] = {lora.Linear: _LoraLinear}
 
 
-def obstacle(layer: Any, adapters: Iterable[str]) -> str | None:
+def _classes() -> dict[type, type]:
+    """The patched class for each stock one."""
+    if not hasattr(sys.modules.get("peft.tuners.lora.bnb"), "Linear4bit"):
+        return CLASSES
+    return CLASSES | dict(importlib.import_module("torchmask._integrations.peft.bnb").CLASSES)
+
+
+def apply(layer: Any, name: str, request: Request) -> Outcome:
+    kind, is_patched = classes.own_class(layer), isinstance(layer, FusedLora)
+    if kind not in _classes() and not is_patched:
+        return f"it is a {kind.__module__}.{kind.__name__}"
+    if reason := _obstacle(layer, layer.lora_A):
+        return reason
+    if not is_patched:
+        if classes.hides_forward(layer):
+            return classes.HIDDEN_FORWARD
+        classes.change_class(layer, _classes()[kind])
+        vars(layer).update(
+            _torchmask_name=name or "a LoRA layer", _torchmask_reported=request.reported
+        )
+    # A call that falls back to peft's forward must draw the mask that a fused one would.
+    changed = [dropout for dropout in layer.lora_dropout.values() if dropouts.apply(dropout)]
+    return changed if is_patched else [layer, *changed]
+
+
+def undo(layer: Module) -> Outcome:
+    if not isinstance(layer, FusedLora):
+        return []
+    if classes.hides_forward(layer):
+        return classes.HIDDEN_FORWARD
+    classes.change_class(layer, classes.own_class(layer).__bases__[-1])
+    return [layer]
+
+
+def _obstacle(layer: Any, adapters: Iterable[str]) -> str | None:
     """Why one of these adapters of the layer cannot be fused."""
     for name in adapters:
         if name in layer.lora_variant:
@@ -88,8 +126,9 @@ def _active_adapters(layer: Any) -> tuple[str, ...]:
 
 def _choose_path(layer: Any, adapters: Iterable[str], x: Tensor, has_more_arguments: bool) -> _Path:
     if not layer.training:
+        tally.count_stock("LoRA layers", "they are in evaluation mode")
         return "peft"
-    if reason := _obstacle_in_call(x, has_more_arguments) or obstacle(layer, adapters):
+    if reason := _obstacle_in_call(x, has_more_arguments) or _obstacle(layer, adapters):
         _report(layer, reason)
         return "peft"
     is_plain = _is_plain_linear(layer._modules["base_layer"])
@@ -158,6 +197,7 @@ def _fused_forward(layer: Any, adapters: Iterable[str], fuses_base: bool, x: Ten
 
 
 def _report(layer: FusedLora, reason: str) -> None:
+    tally.count_stock("LoRA layers", reason)
     # Compiled code must not change the set, and warns once anyway, while it is traced.
     if not torch.compiler.is_compiling() and layer._torchmask_reported is not None:
         if reason in layer._torchmask_reported:
@@ -168,7 +208,6 @@ def _report(layer: FusedLora, reason: str) -> None:
 
 @torch.compiler.assume_constant_result  # Dynamo runs this, where tracing it would break the graph.
 def _warn(name: str, reason: str) -> None:
-    tally.declined[f"runs peft's forward for some LoRA layers: {reason}"] = None
     warnings.warn(
         f"torchmask runs peft's forward for {name!r} and any layer like it: {reason}", stacklevel=1
     )

@@ -16,38 +16,32 @@ from transformers import masking_utils, modeling_utils
 
 from torchmask._integrations.transformers import plan
 from torchmask._integrations.transformers.padded_attention import PaddedAttention
-from torchmask._integrations.transformers.tokens import CannotPack, PackedTokens
+from torchmask._integrations.transformers.tokens import PackedTokens
 
 # How many keys before a query, and how many after it, the query sees. None is all of them.
 _Window = tuple[int | None, int | None]
+# A row is a line of flash attention's grid, which has at most 65,535. A plan adds a few.
+_MOST_ROWS = 1 << 15
+# Its backward pass takes scratch for 128 more tokens in each row, which outweighs many short rows.
+_SHORT_ROW, _MOST_SHORT_ROWS = 64, 256
 
 
 class PackedAttention:
-    def __init__(
-        self, tokens: PackedTokens, make_mask: Callable[..., Any], options: dict[str, Any]
-    ) -> None:
+    def __init__(self, tokens: PackedTokens, make_mask: Any, options: dict[str, Any]) -> None:
         rows, columns = tokens.shape
         padded = {"batch_size": rows, "q_length": columns, "kv_length": columns}
         self._tokens = tokens
         self._make_mask = functools.partial(
-            make_mask, **options | padded | {"attention_mask": tokens.mask}
+            make_mask, **options | padded | {"attention_mask": tokens.mask.to(options["device"])}
         )
-        self._window = _window_for_flash(tokens, **options)
+        self._window = _window_for_flash(tokens, options)
         # What the blocks will need is made now, since they may be compiled or checkpointed.
         self._padded = PaddedAttention(tokens, self._make_mask()) if self._window is None else None
 
-    def attend(
-        self,
-        stock: Callable[..., Any],
-        module: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        **options: Any,
-    ) -> tuple[Tensor, None]:
+    def attend(self, stock: Any, module: Any, *inputs: Tensor, **options: Any) -> Any:
         """From `[1, heads, tokens, width]` to `[1, tokens, heads, width]`, as transformers does."""
-        q, k, v = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-        if self._window is not None and _suit_flash(query, value, options):
+        q, k, v = (each.squeeze(0).transpose(0, 1) for each in inputs)
+        if self._window is not None and _suit_flash(q, v, options):
             result = self._flash(q, k, v, options.get("dropout", 0.0), options.get("scaling"))
         else:
             if self._padded is None:
@@ -63,7 +57,9 @@ class PackedAttention:
         assert self._window is not None
         tokens, (before, after) = self._tokens, self._window
         dtype = _computed_in(value.dtype)
-        longest = tokens.mask.shape[1]  # A bound serves, and this one does not vary with the data.
+        # A bound serves, and this one does not vary with the data. A bound of 1 would take a path
+        # that is made for decoding, and expects a query in every row.
+        longest = max(tokens.mask.shape[1], 2)
         result: Tensor = torch.ops.aten._flash_attention_forward(
             query.to(dtype),
             tokens.keys_by_row(key.to(dtype)),
@@ -87,24 +83,22 @@ def _computed_in(dtype: torch.dtype) -> torch.dtype:
     return torch.get_autocast_dtype("cuda") if casts else dtype
 
 
-def _window_for_flash(
-    tokens: PackedTokens,
-    *,
-    mask_function: Callable[..., Any],
-    config: Any,
-    dtype: torch.dtype,
-    local_size: int | None = None,
-    use_vmap: bool = False,
-    **_: Any,
-) -> _Window | None:
-    """The mask as a window, if flash attention can stand in for stock's here."""
-    device = tokens.mask.device
+def _window_for_flash(tokens: PackedTokens, options: dict[str, Any]) -> _Window | None:
+    """The mask as a window, if flash attention can stand in for stock's here.
+
+    Only sdpa is sure to obey the mask. The flash-attn package obeys the layer's own settings.
+    """
+    config, device, mask_function = (options[n] for n in ("config", "device", "mask_function"))
+    (rows, columns), local_size = tokens.shape, options.get("local_size")
     if not (
-        config._attn_implementation in ("sdpa", "flash_attention_2")
+        config._attn_implementation == "sdpa"
         and device.type == "cuda"
         and torch.cuda.get_device_capability(device) >= (8, 0)
+        and torch.backends.cuda.is_flash_attention_available()
         and torch.backends.cuda.flash_sdp_enabled()
-        and _computed_in(dtype) in (torch.bfloat16, torch.float16)
+        and torch.nn.attention.current_flash_attention_impl() is None
+        and _computed_in(options["dtype"]) in (torch.bfloat16, torch.float16)
+        and rows <= (_MOST_SHORT_ROWS if columns < _SHORT_ROW else _MOST_ROWS)
     ):
         return None
     if mask_function is masking_utils.causal_mask_function:
@@ -113,10 +107,10 @@ def _window_for_flash(
         return None, None
     # A window counts the holes that packing closes.
     if (
-        use_vmap
+        options.get("use_vmap")
         or local_size is None
         or local_size != getattr(config, "sliding_window", None)
-        or plan.has_holes(tokens.host_mask)
+        or plan.has_holes(tokens.plan.mask)
     ):
         return None
 
@@ -138,20 +132,15 @@ def _suit_flash(query: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
 
 
 def _make_mask(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    tokens = options.get("attention_mask")
-    if isinstance(tokens, PackedTokens):
-        return _new_attention(tokens, stock, options)
-    return stock(*args, **options)
+    if not isinstance(tokens := options.get("attention_mask"), PackedTokens):
+        return stock(*args, **options)
+    return _new_attention(tokens, stock, options)
 
 
 @torch.compiler.disable
-def _new_attention(
-    tokens: PackedTokens, stock: Callable[..., Any], options: dict[str, Any]
-) -> PackedAttention:
+def _new_attention(tokens: PackedTokens, stock: Any, options: dict[str, Any]) -> PackedAttention:
     if tokens.shares_prefixes and _sees(options["mask_function"], 0, 1):
-        raise CannotPack(
-            "its layers are marked causal, but its mask lets a prefix see what follows"
-        )
+        raise RuntimeError("torchmask cannot share prefixes: causal layers have a two-way mask")
     return PackedAttention(tokens, stock, options)
 
 
@@ -160,7 +149,7 @@ def _attend(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
     if not isinstance(mask, PackedAttention):
         return stock(*args, **options)
     options.pop("attention_mask", None)
-    return mask.attend(stock, *args[:4], *args[5:], **options)
+    return mask.attend(stock, *args[:4], **options)
 
 
 class _Masks(masking_utils.AttentionMaskInterface):

@@ -5,77 +5,23 @@ The model's own code then computes the loss, which is the same since it has the 
 """
 
 import functools
-import threading
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional as F
-from transformers.loss import loss_utils
+from torch.nn import Module
 
-from torchmask._integrations.classes import own_class
-from torchmask._integrations.transformers import token_wise, verified
-from torchmask._integrations.transformers.transfers import to_device
+from torchmask._integrations.classes import is_watched
+from torchmask._integrations.transfers import parts_of, to_device
+from torchmask._integrations.transformers import verified
 from torchmask._ops.take import take
 
 Arguments = dict[str, Any]
 
+NAMES = ("labels", "shift_labels")
 IGNORED = -100
-
-
-def obstacle_in_class(model: Any) -> str | None:
-    if not verified.is_among(model, verified.LANGUAGE_HEADS):
-        return f"the loss of {own_class(model).__name__} may need more of its output head"
-    return token_wise.obstacle_in_classes([model.get_output_embeddings()])
-
-
-def obstacle_in_model(model: Any) -> str | None:
-    """A program may change any of this between two calls."""
-    if reason := obstacle_in_class(model):
-        return reason
-    if getattr(model.config, "sparse_prediction", False):
-        return "it selects the labelled positions itself"
-    if not has_stock_loss(model) or F.cross_entropy.__module__ != F.__name__:
-        return "its loss function was replaced"
-    body = verified.body_of(model)
-    return token_wise.obstacle(c for c in model.children() if verified.uncompiled(c) is not body)
-
-
-def has_stock_loss(model: Any) -> bool:
-    if not verified.passes_options_to_loss(model):
-        return True  # The loss is part of its forward.
-    own = vars(model).get("_loss_function") or loss_utils.LOSS_MAPPING.get(
-        model.loss_type, loss_utils.LOSS_MAPPING["ForCausalLM"]
-    )
-    shifts = own is loss_utils.ForCausalLMLoss
-    is_stock = all(map(token_wise.comes_from_transformers, (own, loss_utils.fixed_cross_entropy)))
-    return is_stock and shifts == verified.predicts_next_token(model)
-
-
-def obstacle_in_call(arguments: Arguments) -> str | None:
-    ids = arguments.get("input_ids")
-    given = arguments.get("inputs_embeds") if ids is None else ids
-    for labels in (arguments["labels"], arguments.get("shift_labels", arguments["labels"])):
-        if labels is not None and not (
-            type(labels) is Tensor
-            and isinstance(given, Tensor)
-            and labels.dim() == 2
-            and labels.shape == given.shape[:2]
-            and labels.dtype.is_signed
-            and not labels.is_floating_point()
-        ):
-            return "its labels are not a plain tensor with one signed integer for each position"
-    kept = arguments.get("logits_to_keep", 0)
-    if isinstance(kept, Tensor) or kept:
-        return "it is given logits_to_keep"
-    return None
-
-
-def needed_on_host(arguments: Arguments) -> dict[str, Tensor]:
-    return {n: arguments[n] for n in ("labels", "shift_labels") if arguments.get(n) is not None}
 
 
 def targets_of(
@@ -84,52 +30,66 @@ def targets_of(
     """What each position is to predict, and the value that stands for nothing."""
     takes_options = verified.passes_options_to_loss(model)
     ignored = arguments.get("ignore_index", IGNORED) if takes_options else IGNORED
-    if not verified.predicts_next_token(model):
+    if not model.can_generate():
         return host["labels"], ignored
     if takes_options and "shift_labels" in host:
         return host["shift_labels"], ignored
     return np.pad(host["labels"][:, 1:], [(0, 0), (0, 1)], constant_values=ignored), ignored
 
 
-@torch.compiler.disable(recursive=False)  # The model's own code is still compiled.
-def run(
-    model: Any, forward: Callable[..., Any], arguments: Arguments, host: dict[str, NDArray[Any]]
-) -> Any:
-    positions, replaced = _compress(model, arguments, host)
-    thread = threading.get_ident()  # DataParallel's replicas share their hooks.
+class _OnLabelledRows:
+    """Stands in for the output head, in one call."""
+
+    def __init__(self, head: Module, positions: Tensor) -> None:
+        self._head, self._positions = head, positions
+
+    def __call__(self, states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self._head(self._select(states), *args, **kwargs)
 
     @torch.compiler.disable
-    def select(_: Any, args: tuple[Any, ...]) -> tuple[Tensor] | None:
-        if threading.get_ident() != thread:
-            return None
-        return (take(args[0].flatten(0, 1), positions.to(args[0].device), 0, mode="fill")[None],)
+    def _select(self, states: Tensor) -> Tensor:
+        return take(states.flatten(0, 1), self._positions.to(states.device), 0, mode="fill")[None]
 
-    with model.get_output_embeddings().register_forward_pre_hook(select, prepend=True):
-        output = forward(**arguments | replaced)
-    return _without_logits(output)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._head, name)
 
 
 @torch.compiler.disable
-def _compress(
+def select(
     model: Any, arguments: Arguments, host: dict[str, NDArray[Any]]
-) -> tuple[Tensor, Arguments]:
-    """The positions for the head, and the labels for them."""
+) -> tuple[Any, Arguments]:
+    """A shallow copy of the model for this one call, and the arguments for it.
+
+    The model itself does not change, so hooks and other threads find its head as it always is.
+    """
     targets, ignored = targets_of(model, arguments, host)
     counted = np.flatnonzero(targets != ignored)
     kept = targets.ravel()[counted]
     # A last row of zeros, with no label, makes room for the model's shift.
     positions, aligned = np.append(counted, -1), np.append(kept, ignored)
-    shifted = np.append(ignored, kept) if verified.predicts_next_token(model) else aligned
-    given = arguments["labels"]
-    on_device = to_device([positions, shifted, aligned], given.device)
-    replaced = {"labels": on_device[1].to(given.dtype)[None]}
+    shifted = np.append(ignored, kept) if model.can_generate() else aligned
+    given, arrays = arguments["labels"], [positions, shifted, aligned]
+    on_device = parts_of(to_device(arrays, given.device), arrays)
+    arguments = arguments | {"labels": on_device[1].to(given.dtype)[None]}
     if "shift_labels" in host:
-        replaced["shift_labels"] = on_device[2].to(given.dtype)[None]
-    return on_device[0], replaced
+        arguments["shift_labels"] = on_device[2].to(given.dtype)[None]
+
+    return _with_head_on(on_device[0], model, model.get_output_embeddings()), arguments
+
+
+def _with_head_on(positions: Tensor, module: Module, head: Module) -> Any:
+    children = reversed(list(module.named_children()))  # The body comes first, and is large.
+    name, part = next((name, child) for name, child in children if head in child.modules())
+    # A copy of a wrapped module would call the original, so such a part gets the rows as a whole.
+    is_last = part is head or is_watched(part) or part._compiled_call_impl
+    stand_in = _OnLabelledRows(part, positions) if is_last else _with_head_on(positions, part, head)
+    view = object.__new__(type(module))
+    vars(view).update(vars(module), **{name: stand_in})
+    return view
 
 
 @torch.compiler.disable
-def _without_logits(output: Any) -> Any:
+def without_logits(output: Any) -> Any:
     if isinstance(output, tuple):
         return tuple(None if k == _place_of_logits(output) else v for k, v in enumerate(output))
     if list(output)[-1] != "logits":

@@ -8,14 +8,78 @@ call the body itself, so it is wrapped to tell the body which positions have lab
 import functools
 import inspect
 import weakref
+from collections.abc import Set
 from types import MethodType
 from typing import Any
 
-from torch.nn import Module
+import torch
+from transformers import PreTrainedModel
 
-from torchmask._integrations.classes import Extension, change_class, own_class
-from torchmask._integrations.transformers import calls, verified
+from torchmask._integrations.classes import Extension, change_class, stock_class
+from torchmask._integrations.rewrites import Outcome, Request
+from torchmask._integrations.transformers import caches, calls, reasons, verified
+from torchmask._integrations.transformers.readers import FOUND_BY_RUN, WITHOUT_A_HEAD
+from torchmask._integrations.transformers.verified import options_of
 from torchmask._runtime.tracing import is_exporting
+
+_MARKS = frozenset({FOUND_BY_RUN, WITHOUT_A_HEAD})
+# The functions that `_wrap_replacement` made. `functools.wraps` would copy a mark on them.
+_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def skip_labels(model: Any, name: str, request: Request) -> Outcome:
+    heads = list(filter(verified.has_language_head, request.model.modules()))
+    if not heads and FOUND_BY_RUN not in request.options:
+        return "it cannot skip ignored labels, as it takes none or has no output head"
+    if model not in heads or _is_inside(model, heads):
+        return []
+    reason = next(reasons.against_patching_head(model), None)
+    return reason or _add_options(model, {"skip_ignored_labels"})
+
+
+def apply(model: Any, name: str, request: Request) -> Outcome:
+    """The outermost model decides, since its head may read what its body would skip."""
+    models = [each for each in request.model.modules() if isinstance(each, PreTrainedModel)]
+    if _is_inside(model, models):
+        return []
+    is_found, body = FOUND_BY_RUN in request.options, verified.body_of(model)
+    for inner in models:  # `run` has met those before it met this model.
+        if is_found and FOUND_BY_RUN in options_of(inner):
+            undo(inner)
+    if reason := next(reasons.against_patching_body(model, request.model), None):
+        return reason
+    options, is_new = request.options - _MARKS - {"skip_ignored_labels"}, not options_of(body)
+    # A head model is patched too, since it alone knows which positions its loss reads.
+    changed = _add_options(model, options) + _add_options(body, options)
+    if not is_found:
+        body._torchmask_options -= _MARKS
+    elif is_new:
+        body._torchmask_options |= _MARKS if body is model else {FOUND_BY_RUN}
+    return changed
+
+
+def undo(model: Any) -> Outcome:
+    if not isinstance(model, Patched):
+        return []
+    if (replacement := verified.replacement_of(model)) in _wrappers:
+        vars(model)["forward"] = MethodType(replacement.__wrapped__, model)
+    change_class(model, model._torchmask_stock)  # type: ignore[arg-type]
+    vars(model).pop("_torchmask_options", None)
+    return [model]  # type: ignore[list-item]
+
+
+def _is_inside(model: Any, others: list[Any]) -> bool:
+    return any(model in other.modules() for other in others if other is not model)
+
+
+def _add_options(model: Any, options: Set[str]) -> list[Any]:
+    """Returns the model, if any of them is new to it."""
+    if options <= options_of(model):
+        return []
+    change_class(model, _patched_class(stock_class(model)))
+    model._torchmask_options |= options
+    _wrap_replacement(model)
+    return [model]
 
 
 def _new_language_model(stock: type) -> Any:
@@ -44,61 +108,17 @@ class Patched(Extension):
             _wrap_replacement(self)
 
 
-def is_patched(module: Module) -> bool:
-    return Patched in own_class(module).__bases__
-
-
-def replacement_of(model: Any) -> Any:
-    """The function that replaces a head model's `forward`, or None."""
-    forward = vars(model).get("forward")
-    is_method = isinstance(forward, MethodType) and forward.__self__ is model
-    if not is_method or verified.body_of(model) is model:
-        return None
-    return None if forward.__func__ is type(model).forward else forward.__func__
-
-
-def add_options(model: Any, options: frozenset[str]) -> bool:
-    """Returns whether any of them is new to the model."""
-    if is_patched(model):
-        if options <= model._torchmask_options:
-            return False
-        options |= model._torchmask_options
-    else:
-        change_class(model, _patched_class(own_class(model)))
-    vars(model)["_torchmask_options"] = options
-    _wrap_replacement(model)
-    return True
-
-
-def restore(model: Any) -> bool:
-    """Returns whether the model was patched."""
-    if not is_patched(model):
-        return False
-    if (replacement := replacement_of(model)) in _wrappers:
-        vars(model)["forward"] = MethodType(replacement.__wrapped__, model)
-    change_class(model, model._torchmask_stock)
-    return True
-
-
-# The functions that `_wrap_replacement` made. `functools.wraps` would copy a mark on them.
-_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
 def _wrap_replacement(model: Any) -> None:
-    replacement = replacement_of(model)
-    if (
-        not replacement
-        or replacement in _wrappers
-        or "skip_padding" not in model._torchmask_options
-    ):
+    replacement = verified.replacement_of(model)
+    if not replacement or replacement in _wrappers or "skip_padding" not in options_of(model):
         return
-    names = _positional_names(model._torchmask_stock)
+    names = verified.positional_names(stock_class(model))
 
     @functools.wraps(replacement)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(replacement, self, *args, **kwargs)
         arguments = dict(zip(names, args, strict=False)) | kwargs
-        return calls.run_replacement(self, call, arguments) if _serves(self, arguments) else call()
+        return calls.run_replacement(self, arguments, call) if _serves(self, arguments) else call()
 
     _wrappers.add(forward)
     vars(model)["forward"] = MethodType(forward, model)
@@ -106,7 +126,7 @@ def _wrap_replacement(model: Any) -> None:
 
 @functools.cache
 def _patched_class(stock: Any) -> type:
-    names = _positional_names(stock)
+    names = verified.positional_names(stock)
 
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -114,7 +134,7 @@ def _patched_class(stock: Any) -> type:
         is_malformed = len(arguments) != len(args) + len(kwargs)  # Stock will raise a TypeError.
         if is_malformed or not _serves(self, arguments):
             return stock.forward(self, *args, **kwargs)
-        return calls.run(self, functools.partial(stock.forward, self), arguments)
+        return calls.run(self, arguments)
 
     # Trainer reads the signature. accelerate's unwrap_model would follow `__wrapped__` past this.
     del forward.__wrapped__
@@ -122,11 +142,11 @@ def _patched_class(stock: Any) -> type:
     return Patched._torchmask_extend(stock, {"forward": forward})
 
 
-def _positional_names(stock: Any) -> list[str]:
-    parameters = inspect.signature(stock.forward).parameters.values()
-    return [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
-
-
 def _serves(model: Any, arguments: calls.Arguments) -> bool:
-    # A wrapper, such as accelerate's for autocast, may still call our forward after `restore`.
-    return isinstance(model, Patched) and not is_exporting() and calls.may_gain(model, arguments)
+    """A first look, which the compiler can trace. So a step of generation keeps its graph whole."""
+    # A wrapper, such as accelerate's for autocast, may still call our forward after `undo`.
+    if not options_of(model) or is_exporting():
+        return False
+    if "skip_padding" not in options_of(model):
+        return arguments.get("labels") is not None and (model.training or torch.is_grad_enabled())
+    return not torch.compiler.is_compiling() or caches.can_be_filled(caches.given_in(arguments))

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchmask._integrations.transfers import parts_of, to_device
 from torchmask._integrations.transformers import plan
 from torchmask._integrations.transformers.tokens import PackedTokens, reused, take_rows
-from torchmask._integrations.transformers.transfers import to_device
 
 # From queries, keys and values of `[rows, heads, columns, width]`, and a mask, to the result.
 Attend = Callable[[Tensor, Tensor, Tensor, Any], Tensor]
@@ -24,7 +24,7 @@ class PaddedAttention:
         tokens.prepare_to_pad()
         # On a GPU, a launch for each bucket would cost more than the padding does.
         can_slice = isinstance(mask, Tensor) and mask.dim() == 4 and mask.is_cpu
-        self._buckets = _Buckets(tokens, mask) if can_slice and tokens.host_mask.any() else None
+        self._buckets = _Buckets(tokens, mask) if can_slice and tokens.plan.mask.any() else None
 
     def __call__(self, attend: Attend, *inputs: Tensor) -> Tensor:
         """The queries, keys and values, and the result, are `[tokens, heads, width]`."""
@@ -40,20 +40,18 @@ class _Buckets:
     """Pads each row only to the length of others like it. A cell is a position in some bucket."""
 
     def __init__(self, tokens: PackedTokens, mask: Tensor) -> None:
-        buckets = plan.buckets(tokens.host_mask)
+        buckets = plan.buckets(tokens.plan.mask)
         mask = mask.expand(tokens.shape[0], -1, tokens.shape[1], -1)
         self._masks = [mask[:, :, columns, columns][rows] for rows, columns in buckets]
-        positions = np.arange(tokens.host_mask.size).reshape(tokens.shape)
+        positions = np.arange(tokens.plan.mask.size).reshape(tokens.shape)
         position_of_cell = np.concatenate([positions[bucket].ravel() for bucket in buckets])
         cell_of_position = np.full(positions.size, -1, np.int32)
         cell_of_position[position_of_cell] = np.arange(len(position_of_cell))
-        to_cells, to_tokens = to_device(
-            [
-                tokens.plan.token_of_position[position_of_cell],
-                cell_of_position[tokens.plan.position_of_token],
-            ],
-            mask.device,
-        )
+        arrays = [
+            tokens.plan.token_of_position[position_of_cell],
+            cell_of_position[tokens.plan.position_of_token],
+        ]
+        to_cells, to_tokens = parts_of(to_device(arrays, mask.device), arrays)
         self._to_cells = reused(to_cells, len(to_tokens))
         self._to_tokens = reused(to_tokens, len(to_cells))
 

@@ -13,6 +13,7 @@ Integers = NDArray[np.int32]
 
 
 class Plan(NamedTuple):
+    mask: NDArray[np.bool_]
     position_of_token: Integers
     token_of_position: Integers  # -1 at padding.
     # The tokens that a row runs are its queries. They follow those that it shares, if any.
@@ -21,6 +22,14 @@ class Plan(NamedTuple):
     key_offsets: Integers
     token_of_key: Integers | None
 
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return len(self.position_of_token)
+
+    def arrays(self) -> list[Integers]:
+        """Those that the device needs."""
+        return [array for array in self[1:] if array is not None]
+
 
 def skip_padding(mask: NDArray[np.bool_]) -> Plan:
     positions = np.flatnonzero(mask).astype(np.int32)
@@ -28,14 +37,17 @@ def skip_padding(mask: NDArray[np.bool_]) -> Plan:
     tokens[mask.ravel()] = np.arange(len(positions), dtype=np.int32)
     offsets = np.searchsorted(positions, np.arange(len(mask) + 1, dtype=np.int32) * mask.shape[1])
     offsets = offsets.astype(np.int32)
-    return Plan(positions, tokens, offsets, offsets, None)
+    return Plan(mask, positions, tokens, offsets, offsets, None)
 
 
-def share_prefixes(mask: NDArray[np.bool_], inputs: list[NDArray[Any]]) -> Plan:
+def share_prefixes(
+    mask: NDArray[np.bool_], inputs: list[NDArray[Any]], separates_equal_rows: bool = False
+) -> Plan:
     """Rows share their leading tokens for as long as they agree in all `inputs` and in their holes.
 
     Once the rows are sorted, each has most in common with the one just before it, of all that
-    come before.
+    come before. With `separates_equal_rows`, the nth copy of a row shares only with the nth copies
+    of other rows.
     """
     # Each row's real tokens, moved to the left. A distance of 0 marks the end of a row.
     lengths = mask.sum(1)
@@ -48,6 +60,12 @@ def share_prefixes(mask: NDArray[np.bool_], inputs: list[NDArray[Any]]) -> Plan:
 
     as_bytes = features.reshape(len(mask), -1).view(f"V{features[0].nbytes}")[:, 0]
     order = np.argsort(as_bytes, kind="stable")
+    if separates_equal_rows:
+        copy = np.arange(len(mask)) - np.searchsorted(as_bytes[order], as_bytes[order])
+        features[order, 0, 0] += (
+            copy  # A row's first distance says nothing, so it has room for this.
+        )
+        order = order[np.argsort(copy, kind="stable")]
     features, positions, is_real = features[order], positions[order], is_real[order]
     is_shared = np.zeros_like(is_real)
     is_shared[1:] = np.logical_and.accumulate((features[1:] == features[:-1]).all(-1), axis=1)
@@ -61,7 +79,7 @@ def share_prefixes(mask: NDArray[np.bool_], inputs: list[NDArray[Any]]) -> Plan:
     token_of_position[positions[is_real]] = tokens[is_real]
     is_key = is_real & runs.any(1, keepdims=True)  # A row with no queries needs no keys.
     return Plan(
-        positions[runs], token_of_position, _offsets(runs), _offsets(is_key), tokens[is_key]
+        mask, positions[runs], token_of_position, _offsets(runs), _offsets(is_key), tokens[is_key]
     )
 
 
@@ -73,6 +91,7 @@ def with_extra_token(plan: Plan, position: int) -> Plan:
 
     keys = plan.token_of_key
     return Plan(
+        plan.mask,
         extended(plan.position_of_token, position),
         plan.token_of_position,
         extended(plan.query_offsets, plan.query_offsets[-1] + 1),

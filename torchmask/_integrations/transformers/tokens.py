@@ -1,18 +1,12 @@
 """A plan on the device: it moves tensors between their padded and their packed layout."""
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from torchmask._integrations.transformers import plan as plans
-from torchmask._integrations.transformers.transfers import to_device
+from torchmask._integrations.transfers import parts_of
+from torchmask._integrations.transformers.plan import Plan
 from torchmask._ops.groups import Groups
 from torchmask._ops.take import take
-
-
-class CannotPack(Exception):
-    """Says why a body that has begun on packed tokens must start again, as stock."""
 
 
 class PackedTokens:
@@ -20,11 +14,13 @@ class PackedTokens:
 
     ndim = 4  # transformers leaves a mask of that many dims as it is.
 
-    def __init__(self, plan: plans.Plan, mask: Tensor, host_mask: NDArray[np.bool_]) -> None:
-        self.plan, self.mask, self.host_mask, self.shape = plan, mask, host_mask, mask.shape
-        self.count = len(plan.position_of_token)
-        arrays = to_device([array for array in plan if array is not None], mask.device)
-        self.positions, tokens, self.query_offsets, self.key_offsets, *keys = arrays
+    def __init__(self, plan: Plan, uploaded: Tensor) -> None:
+        """`uploaded` holds the plan's arrays, end to end."""
+        self.plan, self.shape, self.count = plan, plan.mask.shape, plan.count
+        parts = parts_of(uploaded, plan.arrays())
+        self.positions, tokens, self.query_offsets, self.key_offsets, *keys = parts
+        # It is not the caller's mask, which the program may refill before the backward pass.
+        self.mask = tokens.ge(0).view(self.shape)
         self._to_pack: Tensor | Groups = self.positions
         self._to_unpack: Tensor | Groups = tokens
         self._keys = None

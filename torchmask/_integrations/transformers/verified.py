@@ -4,139 +4,135 @@ No inspection can prove that a model mixes tokens only in its attention, or read
 its loss. So tests/integrations/test_every_model.py compares each class below with stock.
 """
 
+import functools
 import inspect
+from types import MethodType
 from typing import Any
 
 from transformers import PreTrainedModel
 
-from torchmask._integrations.classes import own_class
-from torchmask._integrations.transformers.token_wise import comes_from_transformers
+from torchmask._integrations.classes import stock_class
+
+
+def _classes(suffix: str, families: str) -> frozenset[str]:
+    return frozenset(family + suffix for family in families.split())
+
 
 _BODIES = """
-    AXK1Model AfmoeModel Apertus1p5TextModel ApertusModel ArceeModel AriaTextModel BeamModel
-    BertModel BioGptModel BitNetModel CTRLModel CamembertModel Cohere2Model Cohere2MoeModel
-    CohereModel CwmModel Data2VecTextModel DbrxModel DeepseekV2Model DeepseekV3Model DiffLlamaModel
-    DistilBertModel DoryModel Dots1Model ElectraModel Emu3TextModel ErgoModel Ernie4_5Model
-    Ernie4_5_MoeModel ErnieModel EsmcModel EuroBertModel Exaone4Model ExaoneMoeModel FlexOlmoModel
-    FlintModel GPT2Model GPTBigCodeModel GPTNeoXModel Gemma2Model Gemma3TextModel Gemma4TextModel
-    GemmaModel Glm4Model Glm4MoeLiteModel Glm4MoeModel GlmModel GptOssModel GraniteModel
-    GraniteMoeModel GraniteMoeSWAModel GraniteMoeSharedModel GraniteSWAModel GteModel HYV3Model
-    HeliumModel HunYuanDenseV1Model HunYuanMoEV1Model HyperCLOVAXModel Jais2Model JetMoeModel
-    JinaEmbeddingsV3Model Kolibri1Model LagunaModel LlamaModel LongcatFlashModel MellumModel
-    MiMoV2FlashModel MiniCPM3Model MiniCPM5MoeModel MiniMaxM2Model Ministral3Model MinistralModel
-    Mistral4Model MistralModel MixtralModel MllamaTextModel ModernBertDecoderModel ModernBertModel
-    NanoChatModel NemotronModel NeoMMEModel NomicBertModel Olmo2Model Olmo3Model OlmoModel
-    OlmoeModel OpenAIPrivacyFilterModel PersimmonModel Phi3Model PhiModel PhimoeModel Qwen2Model
-    Qwen2MoeModel Qwen3Model Qwen3MoeModel RoCBertModel RobertaModel RobertaPreLayerNormModel
-    SeedOssModel SmolLM3Model SolarOpenModel StableLmModel Starcoder2Model UltrabertModel
-    VaultGemmaModel XLMRobertaModel XLMRobertaXLModel XmodModel YoutuModel
+    AXK1 Afmoe Apertus Apertus1p5Text Arcee AriaText Beam Bert BioGpt BitNet CTRL Camembert Cohere
+    Cohere2 Cohere2Moe Cwm Data2VecText Dbrx DeepseekV2 DeepseekV3 DiffLlama DistilBert Dory Dots1
+    Electra Emu3Text Ergo Ernie Ernie4_5 Ernie4_5_Moe Esmc EuroBert Exaone4 ExaoneMoe FlexOlmo Flint
+    GPT2 GPTBigCode GPTNeoX Gemma Gemma2 Gemma3Text Gemma4Text Glm Glm4 Glm4Moe Glm4MoeLite GptOss
+    Granite GraniteMoe GraniteMoeSWA GraniteMoeShared GraniteSWA Gte HYV3 Helium HunYuanDenseV1
+    HunYuanMoEV1 HyperCLOVAX Jais2 JetMoe JinaEmbeddingsV3 Kolibri1 Laguna Llama LongcatFlash Mellum
+    MiMoV2Flash MiniCPM3 MiniCPM5Moe MiniMaxM2 Ministral Ministral3 Mistral Mistral4 Mixtral
+    MllamaText ModernBert ModernBertDecoder NanoChat Nemotron NeoMME NomicBert Olmo Olmo2 Olmo3
+    Olmoe OpenAIPrivacyFilter Persimmon Phi Phi3 Phimoe Qwen2 Qwen2Moe Qwen3 Qwen3Moe RoCBert
+    Roberta RobertaPreLayerNorm SeedOss SmolLM3 SolarOpen StableLm Starcoder2 Ultrabert VaultGemma
+    XLMRoberta XLMRobertaXL Xmod Youtu
 """
-_LANGUAGE_HEADS = """
-    AXK1ForCausalLM AXK2ForCausalLM AfmoeForCausalLM AlbertForMaskedLM Apertus1p5TextForCausalLM
-    ApertusForCausalLM ArceeForCausalLM AriaTextForCausalLM BailingHybridForCausalLM BeamForCausalLM
-    BertForMaskedLM BertGenerationDecoder BertLMHeadModel BigBirdForCausalLM BigBirdForMaskedLM
-    BioGptForCausalLM BitNetForCausalLM BloomForCausalLM CTRLLMHeadModel CamembertForCausalLM
-    CamembertForMaskedLM Cohere2ForCausalLM Cohere2MoeForCausalLM CohereForCausalLM
-    ConvBertForMaskedLM CwmForCausalLM Data2VecTextForCausalLM Data2VecTextForMaskedLM
-    DebertaForMaskedLM DebertaV2ForMaskedLM DeepseekV2ForCausalLM DeepseekV32ForCausalLM
-    DeepseekV3ForCausalLM DeepseekV4ForCausalLM DiffLlamaForCausalLM DistilBertForMaskedLM
-    DogeForCausalLM DoryForCausalLM Dots1ForCausalLM Dots3NoteForCausalLM ElectraForCausalLM
-    ElectraForMaskedLM Emu3ForCausalLM ErgoForCausalLM Ernie4_5ForCausalLM Ernie4_5_MoeForCausalLM
-    ErnieForCausalLM ErnieForMaskedLM EsmForMaskedLM EsmcForMaskedLM EuroBertForMaskedLM
-    Exaone4ForCausalLM ExaoneMoeForCausalLM FNetForMaskedLM FalconForCausalLM FalconH1ForCausalLM
-    FalconMambaForCausalLM FlexOlmoForCausalLM FlintForCausalLM FunnelForMaskedLM FuyuForCausalLM
-    GPT2LMHeadModel GPTBigCodeForCausalLM GPTJForCausalLM GPTNeoForCausalLM GPTNeoXForCausalLM
-    GPTNeoXJapaneseForCausalLM Gemma2ForCausalLM Gemma3ForCausalLM Gemma3ForConditionalGeneration
-    Gemma3nForCausalLM Gemma4ForCausalLM Gemma4ForConditionalGeneration Gemma4UnifiedForCausalLM
-    Gemma4UnifiedForConditionalGeneration GemmaForCausalLM Glm4ForCausalLM Glm4MoeForCausalLM
-    Glm4MoeLiteForCausalLM GlmForCausalLM GlmMoeDsaForCausalLM GotOcr2ForConditionalGeneration
-    GptOssForCausalLM GraniteForCausalLM GraniteMoeForCausalLM GraniteMoeHybridForCausalLM
-    GraniteMoeSWAForCausalLM GraniteMoeSharedForCausalLM GraniteSWAForCausalLM GteForMaskedLM
-    HYV3ForCausalLM HYV4ForCausalLM HeliumForCausalLM HrmTextForCausalLM HunYuanDenseV1ForCausalLM
-    HunYuanMoEV1ForCausalLM HyperCLOVAXForCausalLM IBertForMaskedLM Inkling2ForCausalLM
-    Inkling2LoopForCausalLM InklingForCausalLM Jais2ForCausalLM JambaForCausalLM JetMoeForCausalLM
-    JinaEmbeddingsV3ForMaskedLM KimiLinearForCausalLM Kolibri1ForCausalLM LagunaForCausalLM
-    LaraMiniForCausalLM LayoutLMForMaskedLM Lfm2ForCausalLM Lfm2MoeForCausalLM Lfm3ForCausalLM
-    Llama4ForCausalLM LlamaForCausalLM LongcatFlashForCausalLM LongformerForMaskedLM
-    MPNetForMaskedLM Mamba2ForCausalLM MambaForCausalLM MegatronBertForCausalLM
-    MegatronBertForMaskedLM MellumForCausalLM MiMoV2FlashForCausalLM MiniCPM3ForCausalLM
-    MiniCPM5MoeForCausalLM MiniMaxForCausalLM MiniMaxM2ForCausalLM MiniMaxM3VLForCausalLM
-    Ministral3ForCausalLM MinistralForCausalLM MistralForCausalLM MixtralForCausalLM
-    MllamaForCausalLM ModernBertDecoderForCausalLM ModernBertForMaskedLM ModernVBertForMaskedLM
-    MoshiForCausalLM MossTranscribeDiarizeForConditionalGeneration MptForCausalLM MraForMaskedLM
-    NanoChatForCausalLM NemotronForCausalLM NemotronHForCausalLM NeoMMEForMaskedLM
-    NomicBertForMaskedLM NystromformerForMaskedLM OPTForCausalLM Olmo2ForCausalLM Olmo3ForCausalLM
-    OlmoForCausalLM OlmoHybridForCausalLM OlmoeForCausalLM OpenAIGPTLMHeadModel PersimmonForCausalLM
-    Phi3ForCausalLM Phi4MultimodalForCausalLM PhiForCausalLM PhimoeForCausalLM Qwen2ForCausalLM
-    Qwen2MoeForCausalLM Qwen3ForCausalLM Qwen3MoeForCausalLM Qwen3NextForCausalLM Qwen3_5ForCausalLM
-    Qwen3_5MoeForCausalLM Qwen4ExpForCausalLM Qwen4ForCausalLM Qwen4MoeForCausalLM
-    ReformerForMaskedLM ReformerModelWithLMHead RemBertForCausalLM RemBertForMaskedLM
-    RoCBertForCausalLM RoCBertForMaskedLM RoFormerForCausalLM RoFormerForMaskedLM RobertaForCausalLM
-    RobertaForMaskedLM RobertaPreLayerNormForCausalLM RobertaPreLayerNormForMaskedLM RwkvForCausalLM
-    SeedOssForCausalLM SmolLM3ForCausalLM SolarOpenForCausalLM SqueezeBertForMaskedLM
-    StableLmForCausalLM Starcoder2ForCausalLM TapasForMaskedLM UltraVBertForMaskedLM
-    UltrabertForMaskedLM VaultGemmaForCausalLM XGLMForCausalLM XLMRobertaForCausalLM
-    XLMRobertaForMaskedLM XLMRobertaXLForCausalLM XLMRobertaXLForMaskedLM XmodForCausalLM
-    XmodForMaskedLM YosoForMaskedLM YoutuForCausalLM Zamba2ForCausalLM ZayaForCausalLM
-    xLSTMForCausalLM
+_CAUSAL = """
+    AXK1 AXK2 Afmoe Apertus Apertus1p5Text Arcee AriaText BailingHybrid Beam BigBird BioGpt BitNet
+    Bloom Camembert Cohere Cohere2 Cohere2Moe Cwm Data2VecText DeepseekV2 DeepseekV3 DeepseekV32
+    DeepseekV4 DiffLlama Doge Dory Dots1 Dots3Note Electra Emu3 Ergo Ernie Ernie4_5 Ernie4_5_Moe
+    Exaone4 ExaoneMoe Falcon FalconH1 FalconMamba FlexOlmo Flint Fuyu GPTBigCode GPTJ GPTNeo GPTNeoX
+    GPTNeoXJapanese Gemma Gemma2 Gemma3 Gemma3n Gemma4 Gemma4Unified Glm Glm4 Glm4Moe Glm4MoeLite
+    GlmMoeDsa GptOss Granite GraniteMoe GraniteMoeHybrid GraniteMoeSWA GraniteMoeShared GraniteSWA
+    HYV3 HYV4 Helium HrmText HunYuanDenseV1 HunYuanMoEV1 HyperCLOVAX Inkling Inkling2 Inkling2Loop
+    Jais2 Jamba JetMoe KimiLinear Kolibri1 Laguna LaraMini Lfm2 Lfm2Moe Lfm3 Llama Llama4
+    LongcatFlash Mamba Mamba2 MegatronBert Mellum MiMoV2Flash MiniCPM3 MiniCPM5Moe MiniMax MiniMaxM2
+    MiniMaxM3VL Ministral Ministral3 Mistral Mixtral Mllama ModernBertDecoder Moshi Mpt NanoChat
+    Nemotron NemotronH OPT Olmo Olmo2 Olmo3 OlmoHybrid Olmoe Persimmon Phi Phi3 Phi4Multimodal
+    Phimoe Qwen2 Qwen2Moe Qwen3 Qwen3Moe Qwen3Next Qwen3_5 Qwen3_5Moe Qwen4 Qwen4Exp Qwen4Moe
+    RemBert RoCBert RoFormer Roberta RobertaPreLayerNorm Rwkv SeedOss SmolLM3 SolarOpen StableLm
+    Starcoder2 VaultGemma XGLM XLMRoberta XLMRobertaXL Xmod Youtu Zamba2 Zaya xLSTM
 """
-BODIES, LANGUAGE_HEADS = frozenset(_BODIES.split()), frozenset(_LANGUAGE_HEADS.split())
+_MASKED = """
+    Albert Bert BigBird Camembert ConvBert Data2VecText Deberta DebertaV2 DistilBert Electra Ernie
+    Esm Esmc EuroBert FNet Funnel Gte IBert JinaEmbeddingsV3 LayoutLM Longformer MPNet MegatronBert
+    ModernBert ModernVBert Mra NeoMME NomicBert Nystromformer Reformer RemBert RoCBert RoFormer
+    Roberta RobertaPreLayerNorm SqueezeBert Tapas UltraVBert Ultrabert XLMRoberta XLMRobertaXL Xmod
+    Yoso
+"""
+_OTHER_HEADS = """
+    BertGenerationDecoder BertLMHeadModel CTRLLMHeadModel GPT2LMHeadModel
+    Gemma3ForConditionalGeneration Gemma4ForConditionalGeneration
+    Gemma4UnifiedForConditionalGeneration GotOcr2ForConditionalGeneration
+    MossTranscribeDiarizeForConditionalGeneration OpenAIGPTLMHeadModel ReformerModelWithLMHead
+"""
+BODIES = _classes("Model", _BODIES)
+LANGUAGE_HEADS = _classes("ForCausalLM", _CAUSAL) | _classes("ForMaskedLM", _MASKED)
+LANGUAGE_HEADS |= _classes("", _OTHER_HEADS)
 
 _NEXT_TOKEN = ("ForCausalLM", "LMHeadModel")
 _EACH_TOKEN = (*_NEXT_TOKEN, "ForMaskedLM", "ForTokenClassification")
 _SEQUENCE = "ForSequenceClassification"
 
 
+def options_of(model: Any) -> Any:
+    return getattr(model, "_torchmask_options", frozenset())
+
+
 def body_of(model: Any) -> Any:
     """A body is its own. Some classes have a `base_model` that is the head model itself."""
-    children = map(uncompiled, model.children())
+    children = (child._modules.get("_orig_mod", child) for child in model.children())
     return next((child for child in children if isinstance(child, PreTrainedModel)), model)
 
 
-def uncompiled(module: Any) -> Any:
-    return module._modules.get("_orig_mod", module)
-
-
 def is_among(model: Any, names: frozenset[str]) -> bool:
-    return own_class(model).__name__ in names and _is_stock(model)
+    kind = stock_class(model)
+    return kind.__name__ in names and kind.__module__.startswith("transformers.models.")
 
 
 def has_known_task(model: Any) -> bool:
-    return own_class(model).__name__.endswith((*_EACH_TOKEN, _SEQUENCE)) and _is_stock(model)
+    name = stock_class(model).__name__
+    return name.endswith((*_EACH_TOKEN, _SEQUENCE)) and is_among(model, frozenset([name]))
+
+
+def has_language_head(module: Any) -> bool:
+    takes_labels = isinstance(module, PreTrainedModel) and takes(module, "labels")
+    return takes_labels and module.get_output_embeddings() is not None
 
 
 def labels_each_token(model: Any) -> bool:
-    return own_class(model).__name__.endswith(_EACH_TOKEN)
-
-
-def predicts_next_token(model: Any) -> bool:
-    return bool(model.can_generate())
+    return bool(stock_class(model).__name__.endswith(_EACH_TOKEN))
 
 
 def passes_options_to_loss(model: Any) -> bool:
     """Whether `shift_labels` and `ignore_index` count. Older code builds its own cross-entropy."""
-    return _forward_reads(model, "loss_function")
+    return _reads(stock_class(model), "loss_function")
 
 
-def pools_last_token(model: Any) -> bool:
-    return own_class(model).__name__.endswith(_SEQUENCE) and _forward_reads(model, "pad_token_id")
+def pooled_token(model: Any) -> str | None:
+    """The "first" or the "last" of each row, for a classifier or a body with a pooler."""
+    if stock_class(model).__name__.endswith(_SEQUENCE):
+        return "last" if _reads(stock_class(model), "pad_token_id") else "first"
+    return None if getattr(body_of(model), "pooler", None) is None else "first"
 
 
-def pools_first_token(model: Any) -> bool:
-    classifies = own_class(model).__name__.endswith(_SEQUENCE) and not pools_last_token(model)
-    return classifies or getattr(body_of(model), "pooler", None) is not None
+def is_encoder(body: Any) -> bool:
+    """For BERT and its like, which are either. Some other configs have the flag, and ignore it."""
+    return not getattr(body.config, "is_decoder", True) and _reads(stock_class(body), "is_decoder")
 
 
-def _forward_reads(model: Any, attribute: str) -> bool:
-    return attribute in inspect.unwrap(_stock_class(model).forward).__code__.co_names
+def takes(model: Any, argument: str) -> bool:
+    return argument in positional_names(stock_class(model))
 
 
-def _stock_class(model: Any) -> Any:
-    """Without the subclasses that FSDP2 and torchmask make, which keep the name."""
-    name = own_class(model).__name__
-    return [kind for kind in type(model).__mro__ if kind.__name__ == name][-1]
+def replacement_of(model: Any) -> Any:
+    """The function that replaces a head model's `forward`, or None."""
+    forward: Any = vars(model).get("forward")
+    is_method = isinstance(forward, MethodType) and forward.__self__ is model
+    is_replaced = is_method and forward.__func__ is not type(model).forward
+    return forward.__func__ if is_replaced and body_of(model) is not model else None
 
 
-def _is_stock(model: Any) -> bool:
-    is_own = own_class(model).__module__.startswith("transformers.models.")
-    return is_own and comes_from_transformers(_stock_class(model).forward)
+@functools.cache
+def positional_names(kind: Any) -> list[str]:
+    parameters = inspect.signature(kind.forward).parameters.values()
+    return [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
+
+
+@functools.cache
+def _reads(kind: Any, attribute: str) -> bool:
+    return attribute in inspect.unwrap(kind.forward).__code__.co_names

@@ -1,0 +1,56 @@
+"""Fills the cache that stock would return, from the keys and values of packed tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from torchmask._integrations.transformers import readers, verified
+from torchmask._integrations.transformers.tokens import PackedTokens
+
+_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
+
+
+class Recorder(DynamicCache):
+    """Stands in for an empty cache while the body runs. It shares that cache's layers."""
+
+    def __init__(self, cache: DynamicCache) -> None:
+        self.__dict__ = vars(cache).copy()
+        self.cache = cache
+        self.states: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        # In inference, a view would keep a fused projection's queries alive too.
+        is_saved = torch.is_grad_enabled()
+        self.states[layer_idx] = (keys, values) if is_saved else (keys.clone(), values.clone())
+        return keys, values
+
+    def fill(self, tokens: PackedTokens) -> Any:
+        for layer in list(self.states):
+            rows = (tokens.unpack(each[0].transpose(0, 1)) for each in self.states.pop(layer))
+            keys, values = (readers.check_gradient_of(each, tokens.plan.mask) for each in rows)
+            self.cache.update(keys.transpose(1, 2), values.transpose(1, 2), layer)
+        return self.cache
+
+
+def given_in(arguments: dict[str, Any]) -> Any:
+    cache = arguments.get("cache")  # transformers has renamed the argument.
+    return arguments.get("past_key_values") if cache is None else cache
+
+
+def can_be_filled(cache: Any) -> bool:
+    if type(cache) is not DynamicCache or cache.offloading or cache.get_seq_length():
+        return cache is None
+    return all(type(layer).__name__ in _LAYERS for layer in cache.layers)
+
+
+def to_fill(body: Any, arguments: dict[str, Any]) -> Any:
+    """The cache that the body is given, or else the one that it would make, or None."""
+    if (given := given_in(arguments)) is not None or not verified.takes(body, "use_cache"):
+        return given
+    asked, is_training = arguments.get("use_cache"), body.training and torch.is_grad_enabled()
+    if verified.is_encoder(body) or (is_training and vars(body).get("gradient_checkpointing")):
+        return None
+    is_wanted = getattr(body.config, "use_cache", False) if asked is None else asked
+    return DynamicCache(config=body.config) if is_wanted else None

@@ -1,0 +1,240 @@
+"""Every reason for which a transformers model runs as stock, in the order in which they are met.
+
+Each function yields reasons, of which only the first is taken. All of them are asked before the
+first block runs, so ranks that decide differently still run the same collectives.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel, masking_utils, modeling_utils
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+from torchmask._integrations import classes
+from torchmask._integrations.origins import is_traced, module_of
+from torchmask._integrations.transformers import caches, known_code, labels, readers, verified
+from torchmask._integrations.transformers.known_code import Reach, library_of
+from torchmask._integrations.transformers.packing import IDS, INPUTS, Arguments, main_input
+from torchmask._integrations.transformers.verified import options_of
+from torchmask._runtime.loading import find_operator
+
+Reasons = Iterator[str]
+Host = dict[str, NDArray[Any]]
+
+# Packing must spare this many tokens times the square of their width, or the host's extra work
+# outweighs it. A GPU does 16-bit products in about an eighth of the time of the others.
+_LEAST_WORK = {"cpu": 2e7, "cuda": 4e8, "cuda in 16 bits": 3e9}
+# And it must spare this share of the batch, as must sharing of what padding leaves.
+LEAST_SHARE = 1 / 16
+# Others mix positions, as VeLoRA does, or depend on their places, as aLoRA does.
+_LORA_VARIANTS = ("DoraLinearVariant", "DoraEmbeddingVariant")
+_HARMLESS = (*labels.NAMES, "return_dict", "output_hidden_states", "output_router_logits")
+
+
+class Quiet(str):
+    """A reason that ordinary programs meet. The report counts it, but it gets no warning."""
+
+
+def against_patching_head(model: Any) -> Reasons:
+    if classes.hides_forward(model) and "skip_ignored_labels" not in options_of(model):
+        yield classes.HIDDEN_FORWARD
+    if not verified.is_among(model, verified.LANGUAGE_HEADS):
+        yield f"the loss of {type(model).__name__} may need more of its output head"
+    yield from _against_classes(model.get_output_embeddings().modules())
+
+
+def against_patching_body(model: Any, root: nn.Module) -> Reasons:
+    for each in (model, body := verified.body_of(model)):
+        if classes.hides_forward(each) and not (options_of(each) or verified.replacement_of(each)):
+            yield classes.HIDDEN_FORWARD
+    if not verified.is_among(body, verified.BODIES):
+        yield f"{type(body).__name__} is not known to run on packed tokens"
+    if model is not body and not verified.has_known_task(model):
+        yield f"{type(model).__name__} may read padded positions"
+    if reader := readers.reader_of_whole_rows(root, PreTrainedModel):
+        yield f"the {type(reader).__name__} that goes with it may read padded positions"
+
+
+# The model. verdicts.py asks these again only when its state has changed.
+
+
+def registered_functions(model: Any) -> list[Any]:
+    """Those that it looks up in transformers' tables: its loss, or its mask and its attention."""
+    if model is not verified.body_of(model):
+        return [vars(model).get("_loss_function") or LOSS_MAPPING.get(model.loss_type)]
+    name, masks = model.config._attn_implementation, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+    return [masks._global_mapping.get(name), modeling_utils.ALL_ATTENTION_FUNCTIONS.get(name)]
+
+
+def against_loss(model: Any, reach: Reach) -> Reasons:
+    uses_table = verified.passes_options_to_loss(model)
+    loss = (registered_functions(model)[0] or ForCausalLMLoss) if uses_table else None
+    for unknown in (*reach.unknown_in(nn.CrossEntropyLoss.forward), *reach.unknown_in(loss)):
+        yield f"its loss function was replaced, by {library_of(unknown)}"
+    if uses_table and (loss is ForCausalLMLoss) != model.can_generate():
+        yield "its loss function was replaced, by another of transformers'"
+
+
+def against_modules(modules: list[Any], reach: Reach) -> Reasons:
+    """The first is the model. Its own hooks lie outside the call, and see padded tensors."""
+    model, config = modules[0], modules[0].config
+    yield from _against_classes(modules)
+    for module in modules:
+        name, settings = type(module).__name__, vars(module)
+        yield from against_hooks(module) if module is not model else ()
+        for unknown in reach.unknown_in_module(module):
+            function = getattr(unknown, "__name__", "a function")
+            yield f"its {name} reaches {function}, which {library_of(unknown)} put there"
+        if settings.get("scale_grad_by_freq"):
+            yield "its embedding scales gradients by the frequency of each id"
+        if settings.get("reorder_and_upcast_attn") and config._attn_implementation == "eager":
+            yield "it uses its mask outside transformers' attention functions"
+        if settings.get("chunk_size_feed_forward") or settings.get("chunk_size_lm_head"):
+            yield f"its {name} takes chunks of a fixed length"
+        for variant in map(type, settings.get("lora_variant", {}).values()):
+            if variant.__name__ not in _LORA_VARIANTS:
+                yield f"its {variant.__name__} may mix positions"
+    if model is not verified.body_of(model):
+        return
+    name, functions = config._attn_implementation, registered_functions(model)
+    if functions[0] is None:
+        yield f"its attention is {name!r}, which makes no mask"
+    for each in filter(None, functions):
+        for unknown in reach.unknown_in(each) if "transformers." in module_of(each) else [each]:
+            yield f"its attention is not one of transformers' own, but from {library_of(unknown)}"
+    if vars(config).get("sliding_window") == 0 and "sliding_attention" in config.layer_types:
+        yield "its window is empty, so stock's attention spreads over the padding"
+    pooler = getattr(model, "pooler", None) or nn.Identity()
+    if any(type(each).__name__.startswith("FSDP") for each in pooler.modules()):
+        yield "its pooler is sharded on its own"  # A rank that packs would call it twice.
+
+
+def _against_classes(modules: Any) -> Reasons:
+    for kind in (classes.stock_class(m) for m in modules if not known_code.is_token_wise(m)):
+        yield f"its {kind.__name__} may mix positions, in code from {library_of(kind.forward)}"
+
+
+def against_hooks(module: nn.Module) -> Reasons:
+    for watcher in known_code.unknown_watchers(module):
+        name, library = type(module).__name__, library_of(watcher)
+        yield f"a hook or a wrapped forward on its {name}, from {library}, expects every position"
+
+
+# The call, before any look at its data.
+
+
+def against_call(body: Any, arguments: Arguments) -> Reasons:
+    given, options = main_input(arguments), options_of(body)
+    if not caches.can_be_filled(caches.given_in(arguments)):
+        is_training = body.training and torch.is_grad_enabled()
+        yield (str if is_training else Quiet)("its cache is not an empty DynamicCache")
+    has_rows = "skip_padding" in options and isinstance(given, Tensor) and given.dim() > 1
+    may_spare = "share_prefixes" in options or arguments.get("attention_mask") is not None
+    if not (has_rows and may_spare):
+        yield Quiet("it is given no attention_mask")
+    rows, columns = given.shape[:2]
+    yield from against_gain(body, given, rows * columns)
+    yield from against_context(given)
+    if arguments.get("output_attentions", body.config.output_attentions):
+        yield "it returns attention weights"
+    if vars(body.config).get("add_cross_attention") and caches.to_fill(body, arguments) is not None:
+        yield "it returns a cache for cross-attention"
+    for name, value in arguments.items():
+        if value is not None and name in (*INPUTS, "attention_mask"):
+            shapes = [(rows, columns), (1, columns)] if name in IDS[1:] else [(rows, columns)]
+            dims = 3 if name == "inputs_embeds" else 2
+            if type(value) is not Tensor or value.dim() != dims or value.shape[:2] not in shapes:
+                yield f"its {name} is not a plain tensor with an entry for each position"
+            if name in IDS and value.is_floating_point():
+                yield f"its {name} are not integers"
+        elif value is not None and name not in _HARMLESS:
+            has_tensor = any(torch.is_tensor(each) and each.dim() for each in tree_leaves(value))
+            is_output = name.startswith(("return_", "output_")) and value is True
+            if has_tensor or is_output or name == "is_causal":
+                yield f"it is given {name}"
+
+
+def against_gain(body: Any, given: Tensor, spared: int, whole: int = 0) -> Reasons:
+    kind = given.device.type
+    if kind == "cuda" and (torch.is_autocast_enabled(kind) or body.dtype.itemsize == 2):
+        kind = "cuda in 16 bits"
+    least = max(LEAST_SHARE * whole, _LEAST_WORK.get(kind, np.inf) / body.config.hidden_size**2)
+    if spared < (1 if find_operator("_ignores_thresholds")() else least):
+        yield Quiet("it has too few tokens to spare")
+
+
+def against_context(tensor: Any) -> Reasons:
+    if is_traced() or getattr(tensor, "is_meta", False):
+        yield "it is traced, captured, or under a torch.func transform"
+    for hook in classes.global_hooks():
+        if not known_code.is_known_hook(hook):
+            yield f"a global module hook, from {library_of(hook)}, expects every position"
+
+
+def against_labels(arguments: Arguments, given: Any) -> Reasons:
+    for each in (arguments[n] for n in labels.NAMES if arguments.get(n) is not None):
+        fits = type(each) is Tensor and isinstance(given, Tensor) and each.shape == given.shape[:2]
+        if not (fits and each.dim() == 2 and each.dtype.is_signed and not each.is_floating_point()):
+            yield "its labels are not a plain tensor with one signed integer for each position"
+    if not isinstance(kept := arguments.get("logits_to_keep", 0), int) or kept:
+        yield "it is given logits_to_keep"
+
+
+# The data, and the code that will read the outputs.
+
+
+def against_mask(host: Host) -> Reasons:
+    mask, positions = host.get("attention_mask"), host.get("position_ids")
+    if mask is None and positions is not None and (np.diff(positions) != 1).any():
+        yield Quiet("its position_ids mark several texts in a row")
+    if mask is not None and mask.dtype != bool and ((mask != 0) & (mask != mask.max())).any():
+        yield "its attention_mask has several values besides 0, which may number documents"
+
+
+def against_own_reading(
+    model: Any, arguments: Arguments, host: Host, mask: NDArray[np.bool_], is_replaced: bool
+) -> Reasons:
+    """A replaced `forward` may compute a loss from labels that it takes under another name."""
+    kept, pooled = arguments.get("logits_to_keep"), verified.pooled_token(model)
+    kept = kept if isinstance(kept, int) else 0  # Generation passes this, and has no loss.
+    if "labels" in host:
+        targets, ignored = labels.targets_of(model, arguments, host)
+        if ((targets != ignored) & ~mask).any():
+            yield "its loss reads a padded position, such as the last before a row's first label"
+    elif is_replaced and not kept and model.can_generate() and (mask[:, :-1] < mask[:, 1:]).any():
+        yield "it is not shown the labels, and a loss may read the last pad before a token"
+    if kept and model is verified.body_of(model) and verified.takes(model, "logits_to_keep"):
+        yield "it is given logits_to_keep"
+    if kept == 1 and not mask[:, -1].all():
+        yield "it keeps only the last position's logits, which is padding in some row"
+    if pooled == "first" and not mask[:, 0].all():
+        yield "it pools the first position, which is padding in some row"
+    if pooled == "last":
+        pad, columns = model.config.get_text_config().pad_token_id, np.full(len(mask), -1)
+        if pad is not None and "input_ids" in host:
+            columns = (np.arange(mask.shape[1]) * (host["input_ids"] != pad)).argmax(1)
+        if not mask[np.arange(len(mask)), columns].all():
+            yield "it pools the last token that is not pad_token_id, which the mask leaves out"
+
+
+def against_readers(body: Any, arguments: Arguments, has_dropout: bool) -> Reasons:
+    """A checkpoint or a cached loss runs a call twice, outside autograd and then under it. With
+    dropout both runs must draw the same masks, so neither may be packed unless both are."""
+    states = arguments.get("output_hidden_states", body.config.output_hidden_states)
+    if states is not None and states is not False:
+        if torch.is_grad_enabled() or has_dropout:
+            yield "it returns hidden_states in training, and gradients must pass through them"
+        if readers.FOUND_BY_RUN in options_of(body):
+            yield "it returns hidden_states, and run cannot tell whether their padding is read"
+    if readers.WITHOUT_A_HEAD in options_of(body) and not readers.mask_is_applied.get():
+        inputs = (*body.parameters(), main_input(arguments)) if torch.is_grad_enabled() else ()
+        is_checked, scratch = any(each.requires_grad for each in inputs), classes.scratch_of(body)
+        if has_dropout and not is_checked:
+            scratch["has dropped unchecked"] = True
+        if not is_checked or (has_dropout and "has dropped unchecked" in scratch):
+            yield "it runs with no head outside autograd, where run cannot tell what is read"
