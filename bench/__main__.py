@@ -22,7 +22,9 @@ from bench import (
     memory,
     models,
     programs,
+    prompts,
     recipes,
+    replays,
     routes,
     startup,
     tokens,
@@ -41,6 +43,8 @@ _OTHER: dict[str, Any] = {
     "lora": lora,
     "tokens": tokens,
     "recipes": recipes,
+    "replays": replays,
+    "prompts": prompts,
     "trainer": trainer,
     "graphs": graphs,
     "edges": edges,
@@ -55,7 +59,7 @@ _DEFAULT = ["large", "small", "memory"]
 def _runs(suite: str, options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], Row]]]:
     if suite == "cliffs":
         yield from cliffs.runs(options.device, options.seed)
-    elif suite in ("tokens", "recipes", "graphs"):
+    elif suite in ("tokens", "recipes", "replays", "graphs"):
         yield from _OTHER[suite].runs(options.device, "compile" not in options.skip_peer)
     elif suite in _OTHER:
         yield from _OTHER[suite].runs(options.device)

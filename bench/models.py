@@ -24,7 +24,12 @@ class Setup:
 
 
 def llama_config(
-    layers: int = 22, width: int = 2048, mlp: int = 5632, heads: int = 32, vocabulary: int = 32000
+    layers: int = 22,
+    width: int = 2048,
+    mlp: int = 5632,
+    heads: int = 32,
+    vocabulary: int = 32000,
+    kv_heads: int = 4,
 ) -> Any:
     import transformers
 
@@ -33,7 +38,7 @@ def llama_config(
         hidden_size=width,
         intermediate_size=mlp,
         num_attention_heads=heads,
-        num_key_value_heads=4,
+        num_key_value_heads=kv_heads,
         vocab_size=vocabulary,
         use_cache=False,
     )
@@ -42,10 +47,12 @@ def llama_config(
 small_llama_config = partial(llama_config, layers=4, width=256, mlp=704, heads=4, vocabulary=8000)
 
 
-def llama() -> Any:
+def llama(**sizes: int) -> Any:
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_config(llama_config(), dtype=torch.bfloat16)
+    return transformers.AutoModelForCausalLM.from_config(
+        llama_config(**sizes), dtype=torch.bfloat16
+    )
 
 
 def quantised(base: Any) -> Any:

@@ -23,7 +23,7 @@ class Rows:
     count: int
     median: int  # Of the text's length, which is log-normal.
     cap: int
-    needed: float  # The share of the positions that must run. It varies much from draw to draw.
+    needed: float = 0  # The share of the positions that must run, for `draw`.
     prompt: int = 0  # Its length is 0.5 to 1.5 times this.
     group: int = 1
     sigma: float = 0.7
@@ -32,11 +32,11 @@ class Rows:
         """The first batch that has that share, and its number of positions that must run."""
         torch.manual_seed(0)
         while True:
-            batch, needed = self._draw_any()
+            batch, needed = self.draw_any()
             if abs(needed / batch["input_ids"].numel() - self.needed) < 0.01:
                 return batch, needed
 
-    def _draw_any(self) -> tuple[Batch, int]:
+    def draw_any(self) -> tuple[Batch, int]:
         prompts = (self.prompt * (0.5 + torch.rand(self.count // self.group))).long()
         texts = (
             (self.median * (self.sigma * torch.randn(self.count)).exp()).clamp(1, self.cap).long()
@@ -62,18 +62,18 @@ class Setup:
     compiles: bool = True
 
 
-def _classifier(**sizes: int) -> Any:
+def classifier(**sizes: int) -> Any:
     import transformers
 
     return transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))
 
 
-minilm = partial(_classifier, hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
+minilm = partial(classifier, hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
 
 
-def llama(p: float = 0, quantised: bool = False) -> Any:
-    base = models.quantised(models.llama()) if quantised else models.llama()
-    return models.with_lora(base, torch.float32, p)
+def llama(p: float = 0, quantised: bool = False, **sizes: int) -> Any:
+    base = models.llama(**sizes)
+    return models.with_lora(models.quantised(base) if quantised else base, torch.float32, p)
 
 
 def _in_full_rows(batch: Batch, needed: int) -> Batch:
@@ -85,7 +85,7 @@ def _in_full_rows(batch: Batch, needed: int) -> Batch:
     return {"input_ids": ids, "labels": ids.masked_fill(torch.rand(ids.shape) >= share, -100)}
 
 
-def _step(model: Any, batch: Batch, device: str) -> None:
+def step(model: Any, batch: Batch, device: str) -> None:
     with (
         torch.autocast(device, torch.bfloat16, enabled=device == "cuda"),
         torch.set_grad_enabled(model.training),
@@ -138,10 +138,10 @@ def compare(setup: Setup, device: str, compiles: bool) -> Row:
         contestants["full rows"] = (patched(), _in_full_rows(batch, needed))
     if setup.baseline == "unpacked":
         contestants["unpacked"] = (patched(), batch)
-    steps = {name: partial(_step, m, on_device(b), device) for name, (m, b) in contestants.items()}
+    steps = {name: partial(step, m, on_device(b), device) for name, (m, b) in contestants.items()}
     rounds = 3 if device == "cpu" else 5 if setup.compiles else 25
     times = measure.median_times(steps, device, back_to_back=True, rounds=rounds)
-    peaks = {name: measure.peak_and_kept(step, device)[0] for name, step in steps.items()}
+    peaks = {name: measure.peak_and_kept(each, device)[0] for name, each in steps.items()}
 
     share = needed / batch["input_ids"].numel()
     met = times["ours"] <= setup.most * times.get(setup.baseline, share * times["stock"])
@@ -158,17 +158,17 @@ def compare(setup: Setup, device: str, compiles: bool) -> Row:
 
 
 _ON_GPU = {
-    "BERT-base, 128 rows": Setup(_classifier, Rows(128, 180, 512, 0.43), 1.15),
-    "BERT-base, 32 rows": Setup(_classifier, Rows(32, 180, 512, 0.42), 0.7, "stock"),
+    "BERT-base, 128 rows": Setup(classifier, Rows(128, 180, 512, 0.43), 1.15),
+    "BERT-base, 32 rows": Setup(classifier, Rows(32, 180, 512, 0.42), 0.7, "stock"),
     "BERT-base, 32 short rows": Setup(
-        _classifier, Rows(32, 24, 128, 0.34), 1.03, "stock", compiles=False
+        classifier, Rows(32, 24, 128, 0.34), 1.03, "stock", compiles=False
     ),
     "MiniLM-L6, inference": Setup(minilm, Rows(512, 80, 256, 0.38), 1.2, trains=False),
     "Llama, 8 rows": Setup(llama, Rows(8, 500, 2048, 0.45, 200), 0.7),
     "Llama, pairs": Setup(llama, Rows(8, 250, 1024, 0.53, 600, group=2), 0.75),
     "Llama, groups of 8": Setup(llama, Rows(16, 200, 512, 0.26, 600, group=8), 1.0),
     "BERT-base, no padding": Setup(
-        _classifier, Rows(32, 256, 256, 1, sigma=0), 1.02, "unpacked", compiles=False
+        classifier, Rows(32, 256, 256, 1, sigma=0), 1.02, "unpacked", compiles=False
     ),
     "Llama, no padding": Setup(
         llama, Rows(4, 512, 512, 1, sigma=0), 1.02, "unpacked", compiles=False

@@ -26,8 +26,9 @@ _SIZES: dict[str, tuple[Callable[[], Any], int, int]] = {
 }
 
 
-def _train(device: str, launcher: list[str], sampling: str) -> Row:
+def _train(device: str, launcher: list[str], sampling: str, small_batch: int = 0) -> Row:
     config, examples, batch = _SIZES[device]
+    examples, batch = (examples // 2, small_batch) if small_batch else (examples, batch)
     with tempfile.TemporaryDirectory() as folder:
         config().save_pretrained(folder)
         options = {"device": device, "sampling": sampling, "examples": examples, "batch": batch}
@@ -42,6 +43,8 @@ def _train(device: str, launcher: list[str], sampling: str) -> Row:
 def runs(device: str) -> Iterator[tuple[str, Callable[[], Row]]]:
     for name, contestant in _CONTESTANTS.items():
         yield name, partial(_train, device, *contestant)
+    for flag in ("--skip-padding", "--cuda-graphs") if device == "cuda" else ():
+        yield f"`run {flag}`, 4 rows", partial(_train, device, [*_RUN[:-1], flag], "random", 4)
 
 
 def describe(row: Row) -> str:

@@ -760,12 +760,13 @@ def test_memory_is_linear_in_the_rows(device):
 
 
 @pytest.mark.cuda
-def test_a_bfloat16_loss_curve_follows_stocks():
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_bfloat16_loss_curve_follows_stocks(graphs):
     def curve(model):
         torch.manual_seed(1)
         optimizer, losses = torch.optim.AdamW(model.parameters(), 3e-3), []
         columns = torch.arange(48, device="cuda")
-        for _ in range(150):
+        for _ in range(300):
             # Pairs of rows count upwards together, and then part.
             ids = (torch.randint(100, (8, 1), device="cuda").repeat(2, 1) + columns) % 100
             ids[8:, 20:] = (ids[8:, 20:] + 7) % 100
@@ -781,10 +782,10 @@ def test_a_bfloat16_loss_curve_follows_stocks():
         return torch.stack(losses).view(-1, 10).mean(1)
 
     models = with_and_without(
-        tiny_model(LLAMA, "cuda"), share_prefixes=True, skip_ignored_labels=True
+        tiny_model(LLAMA, "cuda"), cuda_graphs=graphs, share_prefixes=True, skip_ignored_labels=True
     )
     with tokens_run() as counts:
         ours, stock = map(curve, models)
-    assert len(counts) == 150
+    assert len(counts) == 300
     assert stock[-1] < stock[0] / 4
     assert_close(ours, stock, rtol=0.02, atol=0.005)

@@ -1,6 +1,7 @@
 """In the programs that people train with, packing engages, and trains to stock's weights."""
 
 import copy
+import functools
 import string
 
 import peft
@@ -8,6 +9,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from support import calls_reported
 from tiny_models import exact_model, tokens_run
 from torch.testing import assert_close
 
@@ -35,12 +37,30 @@ def tokenizer():
     )
 
 
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("cuda", marks=pytest.mark.cuda),
+        pytest.param("graphs", marks=pytest.mark.cuda),
+    ]
+)
+def device(request, monkeypatch):
+    """On the GPU each test runs again with `cuda_graphs=True`, and must then replay some calls."""
+    if request.param != "graphs":
+        yield request.param
+        return
+    monkeypatch.setattr(tm, "patch", functools.partial(tm.patch, cuda_graphs=True))
+    with calls_reported() as counts:
+        yield "cuda"
+    assert any(line.startswith("replayed") for line in counts), counts
+
+
 @pytest.fixture
 def settings(tmp_path, device):
     """Plain SGD, since Adam would magnify the rounding of a gradient that is nearly zero."""
     return {
         "output_dir": tmp_path / "out",
-        "max_steps": 3,
+        "max_steps": 3 if device == "cpu" else 6,
         "per_device_train_batch_size": 4,
         "optim": "sgd",
         "learning_rate": 0.1,
@@ -78,11 +98,13 @@ def assert_trains_as_stock(make_trainer, **options):
 
 def test_transformers_trainer(tokenizer, settings):
     rows = [tokenizer(prompt + good) for prompt, good in zip(PROMPTS, GOOD, strict=True)]
+    loop = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
     assert_trains_as_stock(
         lambda: transformers.Trainer(
             llama(),
-            transformers.TrainingArguments(**settings, gradient_accumulation_steps=2),
+            transformers.TrainingArguments(**settings | loop, gradient_accumulation_steps=2),
             transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+            rows[:7],
             rows,
         ),
         share_prefixes=True,
@@ -174,8 +196,9 @@ def test_sentence_transformers_encode(tokenizer, tmp_path, device):
     expected = model.encode(PROMPTS)
     tm.patch(model, skip_padding=True)
     with tokens_run() as counts:
-        assert_close(model.encode(PROMPTS), expected, rtol=1e-4, atol=1e-5)
-    assert counts == [sum(map(len, PROMPTS))]
+        for _ in range(3):
+            assert_close(model.encode(PROMPTS), expected, rtol=1e-4, atol=1e-5)
+    assert counts == [sum(map(len, PROMPTS))] * 3
 
 
 def test_colbert_keeps_the_masked_tokens_that_it_scores(tokenizer, tmp_path):

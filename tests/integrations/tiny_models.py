@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from torchmask._integrations.transformers import packing
+from torchmask._integrations.transformers import calls
 
 VOCABULARY = 128
 
@@ -48,7 +48,8 @@ _REFORMER = {
 _OPTIONS = {
     "BigBirdFor": {"attention_type": "original_full"},
     "Dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
-    "Dory": {"sliding_window": 64},  # With a cache, stock fails on a shorter window.
+    "Dory": {"num_hidden_layers": 3}
+    | {f"n_{n}_layers": 1 for n in ("input", "recurrent", "output")},
     "Dots1": {"n_shared_experts": 1},
     "Esm": {"pad_token_id": 1},
     "GPTNeoFor": {"attention_types": [[["global", "local"], 1]]},
@@ -171,13 +172,14 @@ def padded_batch(layout, device="cpu", pad=0):
 @contextlib.contextmanager
 def tokens_run():
     """Yields a list that gets, for each packed call, the number of the batch's tokens that ran."""
-    counts, run = [], packing.run
+    counts, packs = [], calls.Call.packs
 
-    def counting(body, forward, arguments, inputs, plan, *rest):
-        counts.append(len(plan.position_of_token) - 1)  # One more is not the batch's.
-        return run(body, forward, arguments, inputs, plan, *rest)
+    def counting(call, arguments):
+        if is_packed := packs(call, arguments):
+            counts.append(call.plan.count - 1)  # One more is not the batch's.
+        return is_packed
 
-    with mock.patch.object(packing, "run", counting):
+    with mock.patch.object(calls.Call, "packs", torch.compiler.disable(counting)):
         yield counts
 
 

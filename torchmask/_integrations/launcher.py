@@ -21,6 +21,7 @@ from torchmask._integrations.routes import enable
 _OPTIONS_OF_PATCH = {
     "skip_padding": "transformers models run no padding",
     "share_prefixes": "nor the same prefix twice",
+    "cuda_graphs": "and small batches are replayed as CUDA graphs",
     "skip_ignored_labels": "language models compute logits only where there are labels",
 }
 
@@ -44,7 +45,7 @@ def run(words: list[str]) -> None:
     options = parser.parse_args(words[:own])
     if not options.m and not os.path.exists(options.program):
         parser.error(f"cannot open {options.program!r}: no such file")
-    options.skip_padding |= options.share_prefixes
+    options.skip_padding |= options.share_prefixes or options.cuda_graphs
     chosen = frozenset(name for name in _OPTIONS_OF_PATCH if getattr(options, name))
     try:
         switch = _Switch(options.dropout, chosen if options.patch or chosen else None)

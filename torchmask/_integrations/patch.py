@@ -18,6 +18,7 @@ def patch(
     skip_ignored_labels: bool = False,
     skip_padding: bool = False,
     share_prefixes: bool = False,
+    cuda_graphs: bool = False,
 ) -> list[str]:
     """Make dropout modules, peft's LoRA layers and torch-geometric's layers ours, in place.
 
@@ -25,15 +26,17 @@ def patch(
     a language model that is training and is given `labels` runs its output head only on the
     positions that have a label, and returns no `logits`. With `skip_padding`, a model runs only on
     the positions that its `attention_mask` keeps. With `share_prefixes`, a causal model also runs
-    just once the leading tokens that rows have in common.
+    just once the leading tokens that rows have in common. With `cuda_graphs`, a batch that is too
+    small to keep a GPU busy is replayed as a CUDA graph. Those two imply `skip_padding`.
 
     Returns the names of the modules that changed, and warns of those that it cannot serve.
     """
     _check_module("patch", model)
     options = {
         "skip_ignored_labels": skip_ignored_labels,
-        "skip_padding": skip_padding or share_prefixes,
+        "skip_padding": skip_padding or share_prefixes or cuda_graphs,
         "share_prefixes": share_prefixes,
+        "cuda_graphs": cuda_graphs,
     }
     request = Request(model, frozenset(name for name, is_on in options.items() if is_on), set())
     changed = set()

@@ -6,7 +6,7 @@ computes a loss, as `LlamaForCausalLM` does. Importing this package does not imp
     models.py      the class of a patched model, whose forward hands each call to calls.py
     calls.py       the one way that a call goes: judge the model, judge the call, plan, run
     reasons.py     every reason to run as stock
-    verdicts.py    keeps the verdict on a model until a snapshot.py of its state changes
+    verdicts.py    the verdict on a model, which lasts while snapshot.py sees no change in it
     known_code.py  which modules, hooks and functions treat each token on its own
     verified.py    the classes that the tests have shown to work
     readers.py     the code that reads a model's outputs, and the check that it reads no padding
@@ -14,5 +14,7 @@ computes a loss, as `LlamaForCausalLM` does. Importing this package does not imp
     tokens.py      that plan on the device
     packing.py     a body on those tokens, laid end to end
     attention.py   attention over such tokens, by flash attention or by padded_attention.py
+    caches.py      the cache that such a call returns
+    replays.py     such a call as a CUDA graph, with its sizes rounded up by buckets.py
     labels.py      an output head on the labelled positions
 """

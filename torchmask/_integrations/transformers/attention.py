@@ -30,6 +30,8 @@ class PackedAttention:
     def __init__(self, tokens: PackedTokens, make_mask: Any, options: dict[str, Any]) -> None:
         rows, columns = tokens.shape
         padded = {"batch_size": rows, "q_length": columns, "kv_length": columns}
+        # To leave a mask out, stock would wait for the GPU, which a CUDA graph cannot.
+        padded |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         self._tokens = tokens
         self._make_mask = functools.partial(
             make_mask, **options | padded | {"attention_mask": tokens.mask.to(options["device"])}

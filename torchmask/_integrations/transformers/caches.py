@@ -9,16 +9,16 @@ from transformers import DynamicCache
 from torchmask._integrations.transformers import readers, verified
 from torchmask._integrations.transformers.tokens import PackedTokens
 
+States = dict[int, tuple[Tensor, Tensor]]  # The keys and the values of each layer.
+
 _LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 
 
 class Recorder(DynamicCache):
     """Stands in for an empty cache while the body runs. It shares that cache's layers."""
 
-    def __init__(self, cache: DynamicCache) -> None:
-        self.__dict__ = vars(cache).copy()
-        self.cache = cache
-        self.states: dict[int, tuple[Tensor, Tensor]] = {}
+    def __init__(self, cache: DynamicCache, states: States) -> None:
+        self.__dict__ = vars(cache) | {"states": states}
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
         # In inference, a view would keep a fused projection's queries alive too.
@@ -26,12 +26,12 @@ class Recorder(DynamicCache):
         self.states[layer_idx] = (keys, values) if is_saved else (keys.clone(), values.clone())
         return keys, values
 
-    def fill(self, tokens: PackedTokens) -> Any:
-        for layer in list(self.states):
-            rows = (tokens.unpack(each[0].transpose(0, 1)) for each in self.states.pop(layer))
-            keys, values = (readers.check_gradient_of(each, tokens.plan.mask) for each in rows)
-            self.cache.update(keys.transpose(1, 2), values.transpose(1, 2), layer)
-        return self.cache
+
+def fill(cache: Any, states: States, tokens: PackedTokens) -> None:
+    for layer in list(states):
+        rows = (tokens.unpack(each[0].transpose(0, 1)) for each in states.pop(layer))
+        keys, values = (readers.check_gradient_of(each, tokens.plan.mask) for each in rows)
+        cache.update(keys.transpose(1, 2), values.transpose(1, 2), layer)
 
 
 def given_in(arguments: dict[str, Any]) -> Any:

@@ -19,11 +19,19 @@ from torchmask._integrations import tally
 from torchmask._integrations.checkpoints import as_in_first_run
 from torchmask._integrations.classes import scratch_of, stock_class
 from torchmask._integrations.transfers import to_host
-from torchmask._integrations.transformers import labels, packing, plan, readers, reasons, verified
+from torchmask._integrations.transformers import (
+    labels,
+    packing,
+    plan,
+    readers,
+    reasons,
+    replays,
+    verified,
+)
 from torchmask._integrations.transformers.packing import IDS, Arguments, main_input
 from torchmask._integrations.transformers.plan import Plan
 from torchmask._integrations.transformers.reasons import Host, Reasons
-from torchmask._integrations.transformers.verdicts import Verdict, judge
+from torchmask._integrations.transformers.verdicts import Verdict, judge, snapshot_of
 from torchmask._runtime.loading import find_operator
 
 _running: contextvars.ContextVar["Call | None"] = contextvars.ContextVar("call", default=None)
@@ -36,7 +44,10 @@ def run(model: Any, arguments: Arguments) -> Any:
     if model is call.body:
         if not call.packs(arguments):
             return forward(model, **arguments)
-        output = packing.run(model, forward, arguments, call.inputs, call.plan)
+        if call.uses_graphs:
+            output = replays.run(call, forward, arguments)
+        else:
+            output = packing.run(model, forward, arguments, call.inputs, call.plan)
         call.is_unchecked = torch.is_grad_enabled() and not output[0].requires_grad
         return output
     if not call.skips_labels():
@@ -62,6 +73,9 @@ class Call:
     inputs: Arguments  # Those of the body's arguments that are packed.
     plan: Plan
     host: Host
+    uses_graphs = False
+    snapshot: Any = None  # That of the body, with `places` for its key among the graphs.
+    places: Any = None
     is_unchecked = False  # Then the body was packed, but is frozen, so no gradient will reach it.
 
     def __init__(self, model: Any, arguments: Arguments, is_replaced: bool) -> None:
@@ -89,7 +103,7 @@ class Call:
         model, arguments = self.model, self.arguments
         training = as_in_first_run(model, "training", lambda: model.training)
         is_asked = "skip_ignored_labels" in model._torchmask_options and self._has_labels
-        if not (is_asked and training) or self._declines("output head", self._against_skipping()):
+        if not (is_asked and training) or self.declines("output head", self._against_skipping()):
             return False
         may_pack = next(reasons.against_call(self.body, arguments), None) is None
         self._fetch(arguments if may_pack else {}, with_labels=True)
@@ -100,9 +114,9 @@ class Call:
         """These are the body's arguments."""
         if type(given := main_input(arguments)) is torch.Tensor:
             tally.positions["given"] += int(given.shape[:2].numel())
-        is_packed = not self._declines("blocks", self._plan_unless(arguments))
+        is_packed = not self.declines("blocks", self._plan_unless(arguments))
         if is_packed:
-            tally.positions["skipped"] += self.plan.mask.size - self.plan.count
+            tally.positions["skipped"] += max(self.plan.mask.size - self.plan.count, 0)
         scratch_of(self.body)["was packed"] = is_packed
         return is_packed
 
@@ -126,7 +140,9 @@ class Call:
         mask = host.get("attention_mask", np.ones(given.shape[:2], bool)) != 0
         positions = host.get("position_ids", np.arange(mask.shape[1]))
         chosen = self._shared(mask, host | {"position_ids": positions}) or plan.skip_padding(mask)
-        yield from reasons.against_gain(body, given, mask.size - chosen.count, mask.size)
+        self.uses_graphs = reasons.suits_a_graph(body, given, chosen.count)
+        if not self.uses_graphs:
+            yield from reasons.against_gain(body, given, mask.size - chosen.count, mask.size)
         yield from reasons.against_own_reading(model, self.arguments, host, mask, self._is_replaced)
         if model is not body:  # A head that mixes positions would carry padding into real ones.
             head = self._verdict_on(model)
@@ -152,13 +168,19 @@ class Call:
 
     def _verdict_on(self, part: Any) -> Verdict:
         if part not in self._verdicts:
-            self._verdicts[part] = as_in_first_run(part, "verdict", lambda: judge(part))
+            self._verdicts[part] = as_in_first_run(part, "verdict", lambda: self._judge(part))
         return self._verdicts[part]
+
+    def _judge(self, part: Any) -> Verdict:
+        verdict = judge(part, now := snapshot_of(part))
+        if part is self.body and "cuda_graphs" in verified.options_of(part):
+            self.snapshot, self.places = now, (verdict, replays.places_of(now.tensors))
+        return verdict
 
     def _fetch(self, inputs: Arguments, with_labels: bool) -> Host:
         """Brings to the host all that is needed there. One sync serves the head and its body."""
-        shares = "share_prefixes" in verified.options_of(self.body)
-        needs_ids = shares or verified.pooled_token(self.model) == "last"
+        needs_ids = verified.options_of(self.body) & {"share_prefixes", "cuda_graphs"}
+        needs_ids = needs_ids or verified.pooled_token(self.model) == "last"
         wanted = {n: inputs.get(n) for n in ("attention_mask", *(IDS if needs_ids else IDS[1:2]))}
         wanted |= {name: self.arguments.get(name) for name in labels.NAMES if with_labels}
         # Judging a model takes a few milliseconds, which before the sync leave no GPU idle.
@@ -169,13 +191,14 @@ class Call:
         self.host = {name: self._on_host[t] for name, t in wanted.items() if t is not None}
         return self.host
 
-    def _declines(self, part: str, found: Reasons) -> bool:
+    def declines(self, part: str, found: Reasons, how: str = "") -> bool:
         """Whether there is a reason to run as stock. It counts the call, and warns of a new one."""
         if reason := next(found, None):
             subject = f"the {part} of {stock_class(self.model).__name__}"
-            tally.count_stock(subject, reason)
+            tally.count("ran", f"of {subject} {how or 'as stock'}: {reason}")
             warned = scratch_of(self.model).setdefault("warned", set())
             if not isinstance(reason, reasons.Quiet) and (part, reason) not in warned:
                 warned.add((part, reason))
-                warnings.warn(f"torchmask runs {subject} on every position: {reason}", stacklevel=1)
+                how = how or "on every position"
+                warnings.warn(f"torchmask runs {subject} {how}: {reason}", stacklevel=1)
         return reason is not None

@@ -41,32 +41,50 @@ def inputs_of(body: Any, arguments: Arguments) -> Arguments:
 
 @torch.compiler.disable(recursive=False)  # The body's own code is still compiled.
 def run(body: Any, forward: Any, arguments: Arguments, inputs: Arguments, plan: Plan) -> Any:
-    tokens, cache, packed = _pack(body, arguments, inputs, plan)
-    with _any_number_of_tokens(body, tokens):
-        output = forward(body, **packed)
-    return _pad(body, output, tokens, cache, arguments)
+    tokens, packed, cache = _pack(body, arguments, inputs, plan)
+    return pad(body, run_packed(body, forward, packed, tokens, cache), tokens, cache, arguments)
 
 
 @torch.compiler.disable
 def _pack(body: Any, arguments: Arguments, inputs: Arguments, plan: Plan) -> Any:
     tokens = PackedTokens(plan, to_device(plan.arrays(), main_input(inputs).device))
     rows, columns = tokens.shape
-    packed = {name: value for name, value in arguments.items() if name not in _CACHES}
-    packed |= {n: tokens.pack(t.expand(rows, *t.shape[1:]))[None] for n, t in inputs.items()}
-    packed |= {"attention_mask": tokens, "return_dict": True}
+    packed = {n: tokens.pack(t.expand(rows, *t.shape[1:]))[None] for n, t in inputs.items()}
     if "position_ids" not in inputs:
         packed["position_ids"] = (tokens.positions % columns).long()[None]
-    if verified.takes(body, "logits_to_keep"):
-        packed["logits_to_keep"] = None  # Gemma 4 would run its last blocks on those columns alone.
-    if (cache := caches.to_fill(body, arguments)) is not None:
-        cache = packed[_CACHES[not verified.takes(body, "cache")]] = caches.Recorder(cache)
-    elif verified.takes(body, "use_cache"):
-        packed["use_cache"] = False
-    return tokens, cache, packed
+    return tokens, without_inputs(arguments) | packed, caches.to_fill(body, arguments)
+
+
+def without_inputs(arguments: Arguments) -> Arguments:
+    return {n: v for n, v in arguments.items() if n not in (*INPUTS, *_CACHES, "attention_mask")}
+
+
+@torch.compiler.disable(recursive=False)
+def run_packed(body: Any, forward: Any, packed: Arguments, tokens: PackedTokens, cache: Any) -> Any:
+    """Returns the class of the output, its fields, and each layer's keys and values."""
+    arguments, states = _complete(body, packed, tokens, cache)
+    with _any_number_of_tokens(body, tokens):
+        output = forward(body, **arguments)
+    fields = {n: None if n in (*_CACHES, "pooler_output") else v for n, v in output.items()}
+    return type(output), fields, states
 
 
 @torch.compiler.disable
-def _pad(body: Any, packed: Any, tokens: PackedTokens, recorder: Any, arguments: Arguments) -> Any:
+def _complete(body: Any, packed: Arguments, tokens: PackedTokens, cache: Any) -> Any:
+    packed, states = packed | {"attention_mask": tokens, "return_dict": True}, {}  # type: ignore[var-annotated]
+    if verified.takes(body, "logits_to_keep"):
+        packed["logits_to_keep"] = None  # Gemma 4 would run its last blocks on those columns alone.
+    if cache is not None:
+        packed[_CACHES[not verified.takes(body, "cache")]] = caches.Recorder(cache, states)
+    elif verified.takes(body, "use_cache"):
+        packed["use_cache"] = False
+    return packed, states
+
+
+@torch.compiler.disable
+def pad(body: Any, result: Any, tokens: PackedTokens, cache: Any, arguments: Arguments) -> Any:
+    """From what `run_packed` returns to what stock would."""
+
     def padded(state: Tensor) -> Tensor:
         """Padding gets ones. Zeros would give NaN to code that divides each position by its norm,
         and only then applies the mask. A router's logits have rows and columns in one dim."""
@@ -75,9 +93,10 @@ def _pad(body: Any, packed: Any, tokens: PackedTokens, recorder: Any, arguments:
         rows = readers.check_gradient_of(torch.where(is_real, rows, 1), tokens.plan.mask)
         return rows.flatten(0, 1) if state.dim() == 2 else rows
 
-    output, once = type(packed)(), functools.cache(padded)  # The last hidden state comes twice.
-    cache: Any = None if recorder is None else recorder.fill(tokens)
-    for name, value in packed.items():
+    kind, fields, states = result
+    output, once = kind(), functools.cache(padded)  # The last hidden state comes twice.
+    caches.fill(cache, states, tokens)
+    for name, value in fields.items():
         if name == "pooler_output":
             output[name] = body.pooler(output.last_hidden_state)
         elif name not in _CACHES:

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, masking_utils, modeling_utils
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from torchmask._integrations import classes
+from torchmask._integrations.checkpoints import saved_tensor_hooks
 from torchmask._integrations.origins import is_traced, module_of
 from torchmask._integrations.transformers import caches, known_code, labels, readers, verified
 from torchmask._integrations.transformers.known_code import Reach, library_of
@@ -31,6 +32,8 @@ Host = dict[str, NDArray[Any]]
 _LEAST_WORK = {"cpu": 2e7, "cuda": 4e8, "cuda in 16 bits": 3e9}
 # And it must spare this share of the batch, as must sharing of what padding leaves.
 LEAST_SHARE = 1 / 16
+# With more tokens times their width than this, in float32 and in 16 bits, the GPU is kept busy.
+_MOST_FOR_A_GRAPH = (3e6, 1.4e7)
 # Others mix positions, as VeLoRA does, or depend on their places, as aLoRA does.
 _LORA_VARIANTS = ("DoraLinearVariant", "DoraEmbeddingVariant")
 _HARMLESS = (*labels.NAMES, "return_dict", "output_hidden_states", "output_router_logits")
@@ -133,12 +136,13 @@ def against_call(body: Any, arguments: Arguments) -> Reasons:
     if not caches.can_be_filled(caches.given_in(arguments)):
         is_training = body.training and torch.is_grad_enabled()
         yield (str if is_training else Quiet)("its cache is not an empty DynamicCache")
-    has_rows = "skip_padding" in options and isinstance(given, Tensor) and given.dim() > 1
-    may_spare = "share_prefixes" in options or arguments.get("attention_mask") is not None
-    if not (has_rows and may_spare):
-        yield Quiet("it is given no attention_mask")
+    if not ("skip_padding" in options and isinstance(given, Tensor) and given.dim() > 1):
+        yield Quiet("it is given no batch of rows")
     rows, columns = given.shape[:2]
-    yield from against_gain(body, given, rows * columns)
+    if not suits_a_graph(body, given, 1):
+        if arguments.get("attention_mask") is None and "share_prefixes" not in options:
+            yield Quiet("it is given no attention_mask")
+        yield from against_gain(body, given, rows * columns)
     yield from against_context(given)
     if arguments.get("output_attentions", body.config.output_attentions):
         yield "it returns attention weights"
@@ -159,10 +163,19 @@ def against_call(body: Any, arguments: Arguments) -> Reasons:
                 yield f"it is given {name}"
 
 
+def is_in_16_bits(body: Any) -> bool:
+    return torch.is_autocast_enabled("cuda") or bool(body.dtype.itemsize == 2)
+
+
+def suits_a_graph(body: Any, given: Tensor, tokens: int) -> bool:
+    """Whether graphs are asked for, and the host would set the pace of so many tokens."""
+    if not ("cuda_graphs" in options_of(body) and given.is_cuda and given.numel()):
+        return False
+    return bool(tokens * body.config.hidden_size <= _MOST_FOR_A_GRAPH[is_in_16_bits(body)])
+
+
 def against_gain(body: Any, given: Tensor, spared: int, whole: int = 0) -> Reasons:
-    kind = given.device.type
-    if kind == "cuda" and (torch.is_autocast_enabled(kind) or body.dtype.itemsize == 2):
-        kind = "cuda in 16 bits"
+    kind = "cuda in 16 bits" if given.is_cuda and is_in_16_bits(body) else given.device.type
     least = max(LEAST_SHARE * whole, _LEAST_WORK.get(kind, np.inf) / body.config.hidden_size**2)
     if spared < (1 if find_operator("_ignores_thresholds")() else least):
         yield Quiet("it has too few tokens to spare")
@@ -238,3 +251,29 @@ def against_readers(body: Any, arguments: Arguments, has_dropout: bool) -> Reaso
             scratch["has dropped unchecked"] = True
         if not is_checked or (has_dropout and "has dropped unchecked" in scratch):
             yield "it runs with no head outside autograd, where run cannot tell what is read"
+
+
+# These keep a packed call from being replayed as a CUDA graph.
+
+
+def against_replay(arguments: Arguments) -> Reasons:
+    if saved_tensor_hooks() or torch._C._len_torch_dispatch_stack() or classes.global_hooks():
+        yield "a checkpoint around it, a hook or a dispatch mode must see each op"
+    if torch.is_anomaly_enabled():
+        yield "anomaly detection must see each op"
+    for name in (name for name, value in arguments.items() if torch.is_tensor(value)):
+        yield f"it is given {name}"
+
+
+def against_capture(now: Any, device: torch.device) -> Reasons:
+    """`now` is a snapshot of the body."""
+    modules = [each for each in now.owners if isinstance(each, nn.Module)]
+    parameters = [p for each in modules for p in each._parameters.values() if p is not None]
+    if any("FSDP" in type(m).__name__ or "_is_fsdp_managed_module" in vars(m) for m in modules):
+        yield "its weights are sharded, by FSDP"
+    if any(each.device != device or type(each).__name__ == "DTensor" for each in now.tensors):
+        yield "its weights are offloaded, or spread over several devices"
+    if sum(t.requires_grad for t in now.tensors) != sum(p.requires_grad for p in parameters):
+        yield "it holds a tensor that needs a gradient and is not a parameter"
+    if torch._C._current_graph_task_id() != -1:
+        yield Quiet("it is called during a backward pass, where nothing can be captured")

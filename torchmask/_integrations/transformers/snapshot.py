@@ -13,17 +13,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig
 
 from torchmask._integrations.classes import Scratch
 
-_VALUE, _TENSOR, _OWNER, _DICT, _SEQUENCE, _PARTIAL, _OBJECT, _IGNORED = range(8)
+_VALUE, _TENSOR, _OWNER, _DICT, _HOOKS, _SEQUENCE, _PARTIAL, _OBJECT, _IGNORED = range(9)
 _ROLES: dict[type, int] = {
     **dict.fromkeys([type(None), bool, int, float, str, torch.dtype, torch.device], _VALUE),
-    **dict.fromkeys([dict, OrderedDict], _DICT),
+    dict: _DICT,
+    OrderedDict: _HOOKS,
     **dict.fromkeys([list, tuple, set, frozenset], _SEQUENCE),
     functools.partial: _PARTIAL,
-    Scratch: _IGNORED,
+    **dict.fromkeys([Scratch, RemovableHandle], _IGNORED),
 }
 # For `bytes.translate`: each turns a string of roles into a mask for one of them.
 _MASKS = [bytes(code == role for code in range(256)) for role in range(_IGNORED)]
@@ -71,9 +73,20 @@ def _add_level(snapshot: Snapshot, level: list[Any], seen: dict[int, int]) -> li
             snapshot.owners.append(owner)
         state.append(seen[id(owner)])
     sequences += [(each.func, each.args, each.keywords) for each in having(_PARTIAL)]
+    tables = list(having(_HOOKS))
+    dicts += map(_without_repeats, filter(None, tables))
+    state += map(bool, tables)
     state += chain(kinds, having(_VALUE), map(len, dicts), map(len, sequences))
     dicts = list(filter(None, dicts))
     state += chain.from_iterable(map(dict.keys, dicts))
     snapshot.tensors.extend(having(_TENSOR))
     snapshot.objects.extend(having(_OBJECT))
     return [*chain.from_iterable(map(dict.values, dicts)), *chain.from_iterable(sequences)]
+
+
+def _without_repeats(table: dict[Any, Any]) -> dict[Any, Any]:
+    """transformers adds a new copy of one hook whenever a trainer turns checkpointing back on."""
+    copied = [
+        h for h in table.values() if getattr(h, "__name__", "") == "make_inputs_require_grads"
+    ]
+    return {key: hook for key, hook in table.items() if not any(hook is h for h in copied[1:])}

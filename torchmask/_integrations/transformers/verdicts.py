@@ -23,9 +23,15 @@ class Verdict:
         self.has_dropout = any(map(_drops, modules))  # That is, dropout that is active.
 
 
-def judge(model: Any) -> Verdict:
-    body, earlier = verified.body_of(model), scratch_of(model).get("verdicts", [])
-    now = snapshot.take(model, reasons.registered_functions(model), body is model or body)
+def snapshot_of(model: Any) -> snapshot.Snapshot:
+    body = verified.body_of(model)
+    return snapshot.take(
+        model, reasons.registered_functions(model), None if body is model else body
+    )
+
+
+def judge(model: Any, now: snapshot.Snapshot) -> Verdict:
+    earlier = scratch_of(model).get("verdicts", [])
     kept = (each for each in earlier if each.state == now.state and each.reach.is_unchanged())
     verdict = next(kept, None) or Verdict(model, now)
     others = [each for each in earlier if each is not verdict]

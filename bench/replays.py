@@ -1,0 +1,183 @@
+"""Steps of ordinary size, each on a new batch: stock, patched, and replayed as CUDA graphs."""
+
+import contextlib
+import dataclasses
+import gc
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.nn import functional as F
+
+import torchmask as tm
+from bench import measure, models, tokens
+from bench.case import Row
+from bench.tokens import Batch, Rows
+from torchmask._runtime import cuda_graphs
+
+_TIMED, _BEFORE = 12, 60  # The batches that are timed, and those that make the captures.
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    make: Callable[[], Any]
+    rows: Rows
+    most: float = 1.25  # The target, as a multiple of `baseline`.
+    baseline: str = "kernels"  # The GPU's busy time with no graphs, or a contestant.
+    trains: bool = True
+    compiles_blocks: bool = False
+    columns: int = 1  # An embedder's step has a batch for each column of its data.
+
+
+def _llama(**options: Any) -> Any:
+    model = tokens.llama(**options)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+def _step(model: Any, batches: list[Batch]) -> None:
+    with torch.autocast("cuda", torch.bfloat16), torch.set_grad_enabled(model.training):
+        loss = model(**batches[0]).loss if len(batches) == 1 else model(batches, None)
+    if model.training:
+        loss.backward()
+        model.zero_grad()
+
+
+def _embedder() -> Any:
+    """sentence-transformers' usual loss, on MiniLM with a mean over its tokens."""
+    import tempfile
+
+    import tokenizers
+    import transformers
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    pieces = tokenizers.Tokenizer(tokenizers.models.BPE({"<pad>": 0}, []))
+    with tempfile.TemporaryDirectory() as folder:
+        tokens.minilm().bert.save_pretrained(folder)
+        transformers.PreTrainedTokenizerFast(
+            tokenizer_object=pieces, pad_token="<pad>"
+        ).save_pretrained(folder)
+        return MultipleNegativesRankingLoss(SentenceTransformer(folder, device="cuda"))
+
+
+def _draw(setup: Setup, is_causal: bool) -> list[Batch]:
+    batches = [setup.rows.draw_any()[0] for _ in range(setup.columns)]
+    for batch in batches:
+        if setup.columns > 1:
+            del batch["labels"]
+        elif not is_causal:
+            batch["labels"] = batch["input_ids"][:, 0] % 2
+    return [{name: tensor.cuda() for name, tensor in batch.items()} for batch in batches]
+
+
+def _padded_to(cap: int, batch: Batch) -> Batch:
+    return {n: F.pad(t, (0, cap - t.shape[1])) if t.dim() == 2 else t for n, t in batch.items()}
+
+
+@contextlib.contextmanager
+def _seconds_in_captures() -> Iterator[list[float]]:
+    seconds: list[float] = []
+
+    def timed(function: Callable[..., Any], *args: Any) -> Any:
+        torch.cuda.synchronize()
+        start, result = time.perf_counter(), function(*args)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    wrapped: Any = {n: partial(timed, getattr(cuda_graphs, n)) for n in ("warm_up", "capture")}
+    with mock.patch.multiple(cuda_graphs, **wrapped):
+        yield seconds
+
+
+def compare(setup: Setup, compiles: bool) -> Row:
+    """One model takes each role in turn, so that its reserved memory is its own."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = setup.make().train(setup.trains)
+    is_causal = hasattr(model, "peft_config")
+    steps = [_draw(setup, is_causal) for _ in range(_BEFORE + _TIMED)]
+    timed = steps[-_TIMED:]
+    row: Row = {"ms": {}, "reserved_bytes": {}}
+
+    def run(name: str, model: Any, first: list[list[Batch]], timed: list[list[Batch]]) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        for batches in first:
+            _step(model, [dict(each) for each in batches])
+        cycle = itertools.cycle(timed)
+        step = lambda: _step(model, [dict(each) for each in next(cycle)])  # noqa: E731
+        rounds = [measure.wall_clock(step, "cuda", _TIMED)]
+        rounds += [measure.wall_clock(step, "cuda", _TIMED) for _ in range(4 * (rounds[0] < 6e4))]
+        row["ms"][name] = round(sorted(rounds)[len(rounds) // 2] / 1e3, 2)
+        row["reserved_bytes"][name] = torch.cuda.max_memory_reserved()
+        if name in ("patched", "graphs"):
+            busy = measure.kernel_time_and_launches(lambda: [step() for _ in timed])[0]
+            row.setdefault("kernel_ms", {})[name] = round(busy / _TIMED / 1e3, 2)
+
+    largest = sorted(steps, key=lambda each: int(each[0]["attention_mask"].sum()))[-2:]
+    run("stock", model, largest, timed)
+    if setup.baseline == "peer" and compiles:
+        full = [[_padded_to(setup.rows.cap, batch)] for (batch,) in timed]
+        start, peer = time.perf_counter(), torch.compile(model, mode="reduce-overhead")
+        run("peer", peer, full[:4], full)
+        row["peer_start_seconds"] = round(time.perf_counter() - start)
+        torch.compiler.reset()
+    options = {"skip_ignored_labels": is_causal, "share_prefixes": setup.rows.group > 1}
+    tm.patch(model, skip_padding=True, **options)
+    if setup.compiles_blocks:
+        models.compile_layers(model)
+    run("patched", model, largest, timed)
+    tm.patch(model, cuda_graphs=True, **options)
+    with _seconds_in_captures() as seconds:
+        run("graphs", model, steps, timed)
+    tm.unpatch(model)
+
+    reference = (
+        row["kernel_ms"]["patched"]
+        if setup.baseline == "kernels"
+        else row["ms"].get(setup.baseline, 0)
+    )
+    reserved = row["reserved_bytes"]
+    return row | {
+        "captures": len(seconds),
+        "capture_seconds": round(sum(seconds), 1),
+        "target": f"<= {setup.most:g}x {setup.baseline}, 5 s, 1.25x reserved",
+        "met": row["ms"]["graphs"] <= setup.most * reference
+        and sum(seconds) <= 5
+        and reserved["graphs"] <= 1.25 * reserved["patched"],
+    }
+
+
+_LLAMA_8B = {"layers": 32, "width": 4096, "mlp": 14336, "vocabulary": 128256, "kv_heads": 8}
+_EIGHT_ROWS = Rows(8, 250, 1024)
+_SETUPS = {
+    "Llama 1.1B, 8 rows": Setup(_llama, _EIGHT_ROWS),
+    "Llama 1.1B, compiled blocks": Setup(_llama, _EIGHT_ROWS, compiles_blocks=True),
+    "Llama 1.1B in 4 bits": Setup(partial(_llama, quantised=True), _EIGHT_ROWS),
+    "Llama 1.1B, groups of 4": Setup(_llama, Rows(8, 200, 512, prompt=400, group=4)),
+    "Llama 8B, 4 rows": Setup(partial(_llama, **_LLAMA_8B), Rows(4, 250, 1024)),
+    "BERT-base, 32 rows": Setup(tokens.classifier, Rows(32, 180, 512)),
+    "BERT-base, 32 short rows": Setup(tokens.classifier, Rows(32, 24, 128), 1, "peer"),
+    "MiniLM-L6, inference": Setup(tokens.minilm, Rows(32, 60, 256), 1.5, "peer", trains=False),
+    "MiniLM-L6, three columns": Setup(_embedder, Rows(32, 60, 256), 0.5, "stock", columns=3),
+    "BERT-base, 128 rows": Setup(tokens.classifier, Rows(128, 180, 512), 1.03, "patched"),
+}
+
+
+def runs(device: str, compiles: bool) -> Iterator[tuple[str, Callable[[], Row]]]:
+    for name, setup in _SETUPS.items() if device == "cuda" else ():
+        if compiles or not setup.compiles_blocks:
+            yield name, partial(compare, setup, compiles)
+
+
+def describe(row: Row) -> str:
+    gib = {name: round(size / 2**30, 1) for name, size in row["reserved_bytes"].items()}
+    captures = f"{row['captures']} captures in {row['capture_seconds']} s"
+    return f"ms {row['ms']}; kernels {row['kernel_ms']}; GiB {gib}; {captures}"
