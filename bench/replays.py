@@ -19,7 +19,7 @@ from bench.case import Row
 from bench.tokens import Batch, Rows
 from torchmask._runtime import cuda_graphs
 
-_TIMED, _BEFORE = 12, 60  # The batches that are timed, and those that make the captures.
+_TIMED, _BEFORE = 8, 24  # The batches that are timed, and others that come before them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,34 +109,33 @@ def compare(setup: Setup, compiles: bool) -> Row:
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        for batches in first:
+        for batches in (*first, *timed):  # cuBLAS and cuDNN make a plan for each new shape.
             _step(model, [dict(each) for each in batches])
         cycle = itertools.cycle(timed)
         step = lambda: _step(model, [dict(each) for each in next(cycle)])  # noqa: E731
         rounds = [measure.wall_clock(step, "cuda", _TIMED)]
-        rounds += [measure.wall_clock(step, "cuda", _TIMED) for _ in range(4 * (rounds[0] < 6e4))]
+        rounds += [measure.wall_clock(step, "cuda", _TIMED) for _ in range(2 * (rounds[0] < 1e5))]
         row["ms"][name] = round(sorted(rounds)[len(rounds) // 2] / 1e3, 2)
         row["reserved_bytes"][name] = torch.cuda.max_memory_reserved()
         if name in ("patched", "graphs"):
             busy = measure.kernel_time_and_launches(lambda: [step() for _ in timed])[0]
             row.setdefault("kernel_ms", {})[name] = round(busy / _TIMED / 1e3, 2)
 
-    largest = sorted(steps, key=lambda each: int(each[0]["attention_mask"].sum()))[-2:]
-    run("stock", model, largest, timed)
+    run("stock", model, [], timed)
     if setup.baseline == "peer" and compiles:
         full = [[_padded_to(setup.rows.cap, batch)] for (batch,) in timed]
         start, peer = time.perf_counter(), torch.compile(model, mode="reduce-overhead")
-        run("peer", peer, full[:4], full)
+        run("peer", peer, [], full)
         row["peer_start_seconds"] = round(time.perf_counter() - start)
         torch.compiler.reset()
     options = {"skip_ignored_labels": is_causal, "share_prefixes": setup.rows.group > 1}
     tm.patch(model, skip_padding=True, **options)
     if setup.compiles_blocks:
         models.compile_layers(model)
-    run("patched", model, largest, timed)
+    run("patched", model, steps[:_BEFORE], timed)
     tm.patch(model, cuda_graphs=True, **options)
     with _seconds_in_captures() as seconds:
-        run("graphs", model, steps, timed)
+        run("graphs", model, steps[:_BEFORE], timed)
     tm.unpatch(model)
 
     reference = (

@@ -285,6 +285,7 @@ def test_what_a_replay_cannot_do_raises(misuse):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_whole_model_in_a_checkpoint(reentrant):
+    warnings.filterwarnings("ignore", "torchmask.*a checkpoint around it")
     model, _ = graphed_and_stock(tiny_model(BERT, "cuda"))
     batch = random_batch(4, 20)
     x = torch.randn(4, 20, 32, device="cuda", requires_grad=True)

@@ -173,4 +173,5 @@ def _replay(
         return found
     replays.credit += _EARNED_BY_A_REPLAY
     tally.count("replayed", f"of {type(call.body).__name__} as a CUDA graph")
-    return cuda_graphs.replay(*found, inputs, call.snapshot.tensors)
+    graph, lane = found
+    return cuda_graphs.replay(graph, lane, inputs, call.snapshot.tensors)

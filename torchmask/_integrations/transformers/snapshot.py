@@ -1,14 +1,14 @@
 """All the plain state of a tree of modules, in a form that compares fast.
 
 A list of the attributes that matter would miss the next one, so this takes every attribute of every
-module and config, and the contents of their containers. It runs at each call, on thousands of
-modules, so it goes level by level, and leaves each loop to C.
+module and config, and the contents of their containers. It runs at each call, on tens of thousands
+of values, so it goes through the tree level by level, and leaves each loop to C.
 """
 
 import functools
+import operator
 from collections import OrderedDict
-from collections.abc import Iterator
-from itertools import chain, compress
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -18,24 +18,14 @@ from transformers import PreTrainedConfig
 
 from torchmask._integrations.classes import Scratch
 
-_VALUE, _TENSOR, _OWNER, _DICT, _HOOKS, _SEQUENCE, _PARTIAL, _OBJECT, _IGNORED = range(9)
-_ROLES: dict[type, int] = {
-    **dict.fromkeys([type(None), bool, int, float, str, torch.dtype, torch.device], _VALUE),
-    dict: _DICT,
-    OrderedDict: _HOOKS,
-    **dict.fromkeys([list, tuple, set, frozenset], _SEQUENCE),
-    functools.partial: _PARTIAL,
-    **dict.fromkeys([Scratch, RemovableHandle], _IGNORED),
+_ROLES: dict[type, str] = {
+    **dict.fromkeys([type(None), bool, int, float, str, torch.dtype, torch.device], "value"),
+    **dict.fromkeys([list, tuple, set, frozenset], "sequence"),
+    **dict.fromkeys([Scratch, RemovableHandle], "ignored"),
+    dict: "dict",
+    OrderedDict: "hooks",
+    functools.partial: "partial",
 }
-# For `bytes.translate`: each turns a string of roles into a mask for one of them.
-_MASKS = [bytes(code == role for code in range(256)) for role in range(_IGNORED)]
-
-
-@functools.cache
-def _role_of(kind: type) -> int:
-    if issubclass(kind, nn.Module | PreTrainedConfig) or kind.__name__ == "QuantState":
-        return _OWNER
-    return _TENSOR if issubclass(kind, Tensor) else _ROLES.get(kind, _OBJECT)
 
 
 class Snapshot(NamedTuple):
@@ -53,40 +43,51 @@ def take(root: nn.Module, extras: Any = (), without: Any = None) -> Snapshot:
     level: list[Any] = [root, extras]
     while level:
         level = _add_level(snapshot, level, seen)
-    snapshot.state.extend(map(id, snapshot.objects))
+    snapshot.state.append(list(map(id, snapshot.objects)))
     return snapshot
 
 
 def _add_level(snapshot: Snapshot, level: list[Any], seen: dict[int, int]) -> list[Any]:
     """Returns the next level. `seen` numbers the modules and configs, which may be shared."""
-    kinds = list(map(type, level))
-    roles = bytes(map(_role_of, kinds))
+    kinds, getters = _sort_by_role(tuple(map(type, level)))
 
-    def having(role: int) -> Iterator[Any]:
-        return compress(level, roles.translate(_MASKS[role])) if role in roles else iter(())
+    def having(role: str) -> Any:
+        return getters[role](level)[:-1] if role in getters else ()
 
-    dicts, sequences, state = list(having(_DICT)), list(having(_SEQUENCE)), snapshot.state
-    for owner in having(_OWNER):
-        if id(owner) not in seen:
-            seen[id(owner)] = len(seen)
-            dicts.append(vars(owner))
-            snapshot.owners.append(owner)
-        state.append(seen[id(owner)])
-    sequences += [(each.func, each.args, each.keywords) for each in having(_PARTIAL)]
-    tables = list(having(_HOOKS))
-    dicts += map(_without_repeats, filter(None, tables))
-    state += map(bool, tables)
-    state += chain(kinds, having(_VALUE), map(len, dicts), map(len, sequences))
-    dicts = list(filter(None, dicts))
-    state += chain.from_iterable(map(dict.keys, dicts))
-    snapshot.tensors.extend(having(_TENSOR))
-    snapshot.objects.extend(having(_OBJECT))
-    return [*chain.from_iterable(map(dict.values, dicts)), *chain.from_iterable(sequences)]
+    owners = {id(each): each for each in having("owner") if id(each) not in seen}
+    seen.update(zip(owners, range(len(seen), len(seen) + len(owners)), strict=True))
+    snapshot.owners.extend(owners.values())
+    snapshot.tensors.extend(having("tensor"))
+    snapshot.objects.extend(having("object"))
+    hooks, dicts, sequences = having("hooks"), having("dict"), having("sequence")
+    sizes = bytes(map(bool, chain(hooks, dicts))), list(map(len, sequences))
+    hooks = map(_without_repeats, filter(None, hooks))
+    dicts = [*map(vars, owners.values()), *filter(None, dicts), *hooks]
+    numbers = list(map(seen.get, map(id, having("owner"))))
+    keys = list(map(len, dicts)), list(chain.from_iterable(dicts))
+    snapshot.state.append((kinds, having("value"), numbers, sizes, keys))
+    partials = [(each.func, each.args, each.keywords) for each in having("partial")]
+    return [*chain.from_iterable(chain(map(dict.values, dicts), sequences)), *partials]
 
 
-def _without_repeats(table: dict[Any, Any]) -> dict[Any, Any]:
+@functools.lru_cache(maxsize=256)
+def _sort_by_role(kinds: tuple[type, ...]) -> tuple[tuple[type, ...], dict[str, Any]]:
+    """For each role, a getter of the values that have it, and of one more, to get a tuple."""
+    places: dict[str, list[int]] = {}
+    roles = {kind: _role_of(kind) for kind in set(kinds)}
+    for place, kind in enumerate(kinds):
+        places.setdefault(roles[kind], []).append(place)
+    return kinds, {role: operator.itemgetter(*each, 0) for role, each in places.items()}
+
+
+def _role_of(kind: type) -> str:
+    if issubclass(kind, nn.Module | PreTrainedConfig) or kind.__name__ == "QuantState":
+        return "owner"
+    return "tensor" if issubclass(kind, Tensor) else _ROLES.get(kind, "object")
+
+
+def _without_repeats(hooks: dict[Any, Any]) -> dict[Any, Any]:
     """transformers adds a new copy of one hook whenever a trainer turns checkpointing back on."""
-    copied = [
-        h for h in table.values() if getattr(h, "__name__", "") == "make_inputs_require_grads"
-    ]
-    return {key: hook for key, hook in table.items() if not any(hook is h for h in copied[1:])}
+    names = {key: getattr(hook, "__name__", None) for key, hook in hooks.items()}
+    copies = [key for key, name in names.items() if name == "make_inputs_require_grads"][1:]
+    return {key: hook for key, hook in hooks.items() if key not in copies}
