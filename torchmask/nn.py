@@ -32,6 +32,7 @@ _PICKLED = {
     "_LoraLinear8bit": "peft.bnb",
     "_new_graph_layer": "geometric.layers",
     "_new_language_model": "transformers.models",
+    "_new_mixer": "transformers.mixers",
 }
 
 

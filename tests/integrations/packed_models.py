@@ -66,6 +66,10 @@ def assert_same_cache(output, stock_output, mask):
     assert type(ours) is type(stock)
     for own, theirs in zip(*(getattr(c, "layers", ()) for c in (ours, stock)), strict=True):
         assert type(own) is type(theirs)
+        for name in ("conv_states", "recurrent_states"):
+            assert_close(
+                getattr(own, name, None), getattr(theirs, name, None), rtol=1e-3, atol=1e-4
+            )
         if getattr(theirs, "keys", None) is None:
             assert getattr(own, "keys", None) is None
             continue

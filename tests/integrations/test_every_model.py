@@ -17,12 +17,13 @@ from tiny_models import (
     labelled_batch,
     language_models,
     loss_and_gradients,
+    multimodal_models,
     padded_batch,
     tokens_run,
 )
 
 import torchmask as tm
-from torchmask._integrations.transformers import verified
+from torchmask._integrations.transformers import mixers, verified
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("any_size")]
 
@@ -33,8 +34,8 @@ def stock_and_patched(name, device, batch_for, **options):
     """Also says whether `patch` declined the model."""
     try:
         stock = exact_model(name, device)
-        if getattr(stock.config, "pad_token_id", 0) is None:
-            stock.config.pad_token_id = 0
+        if getattr(stock.config.get_text_config(), "pad_token_id", 0) is None:
+            stock.config.get_text_config().pad_token_id = 0
         loss_and_gradients(copy.deepcopy(stock), **batch_for(stock))
     except Exception as error:
         assert name not in verified.LANGUAGE_HEADS, error
@@ -50,7 +51,7 @@ def stock_and_patched(name, device, batch_for, **options):
     return stock, model, bool(said)
 
 
-@pytest.mark.parametrize("name", language_models())
+@pytest.mark.parametrize("name", language_models() + multimodal_models())
 def test_skipping_ignored_labels(name):
     batch = labelled_batch()
     stock, model, declined = stock_and_patched(
@@ -78,9 +79,12 @@ def batch_for(model, layout="right"):
     return batch
 
 
-@pytest.mark.parametrize("name", language_models() + classifiers())
+@pytest.mark.parametrize("name", language_models() + classifiers() + multimodal_models())
 def test_skipping_padding_and_sharing_prefixes(name):
     stock, model, declined = stock_and_patched(name, "cpu", batch_for, share_prefixes=True)
+    in_buckets = verified.is_among(body := verified.body_of(model), verified.IN_BUCKETS)
+    if verified.is_among(body, verified.HYBRIDS):
+        assert any(map(mixers.is_mixer, body.modules()))
     for layout in ["prefixes"] if declined else LAYOUTS:
         batch = batch_for(stock, layout)
         with tokens_run() as counts:
@@ -93,11 +97,11 @@ def test_skipping_padding_and_sharing_prefixes(name):
                 output.logits[real], stock_output.logits[real], rtol=1e-3, atol=1e-4
             )
         assert output.logits.isfinite().all() or not stock_output.logits.isfinite().all()
-        if real[:, 0].all():
+        if real[:, 0].all() and not (in_buckets and layout == "holes"):
             assert bool(counts) != declined
-    if not declined:
+    if not (declined or in_buckets):
         for each in (model, stock):
-            each.config.use_cache = True
+            each.config.get_text_config().use_cache = True
         batch = batch_for(stock, "prefixes")
         with tokens_run() as counts, torch.no_grad():
             outputs = [each.eval()(**batch) for each in (model, stock)]
@@ -114,7 +118,9 @@ def test_flash_attention_stands_in_for_stocks(name):
             body = type(exact_model(name, "meta").base_model).__name__
         except Exception:
             body = None
-    if body not in verified.BODIES - {"XmodModel"}:  # Stock X-MOD fails under autocast.
+    if body not in verified.BODIES - verified.IN_BUCKETS - {
+        "XmodModel"
+    }:  # Stock X-MOD fails under autocast.
         pytest.skip("not served")
     stock, model, declined = stock_and_patched(name, "cuda", batch_for, share_prefixes=True)
     for layout in [] if declined else ["right", "holes", "prefixes"]:

@@ -46,9 +46,17 @@ if sys.argv[1] == "sentences":
 else:
     import trl
 
-    config = transformers.LlamaConfig(**sizes, eos_token_id=1)
-    transformers.LlamaForCausalLM(config).save_pretrained("model")
-    kind = sys.argv[1]
+    kind, _, family = sys.argv[1].partition(" on ")
+    sizes |= dict(eos_token_id=1, num_key_value_heads=4)
+    if family == "Qwen3.5":  # It is both a hybrid and multimodal.
+        sizes |= dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+        sizes |= dict(head_dim=16, linear_key_head_dim=8, linear_value_head_dim=8)
+        vision = dict(depth=1, hidden_size=16, num_heads=2, out_hidden_size=384)
+        config = transformers.Qwen3_5Config(text_config=sizes, vision_config=vision)
+        model = transformers.Qwen3_5ForConditionalGeneration(config)
+    else:
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    model.save_pretrained("model")
     columns = {"SFT": {"completion": good}, "DPO": {"chosen": good, "rejected": bad}}.get(kind, {})
     rewards = {}
     if kind == "GRPO":  # Each batch has prompts of several lengths, which it pads on the left.
@@ -56,7 +64,7 @@ else:
         rewards["reward_funcs"] = lambda completions, **_: [sum(map(ord, c)) for c in completions]
     trainer = getattr(trl, kind + "Trainer")(
         **rewards,
-        model=transformers.AutoModelForCausalLM.from_pretrained("model"),
+        model=type(model).from_pretrained("model"),
         args=getattr(trl, kind + "Config")(**settings),
         train_dataset=datasets.Dataset.from_dict({"prompt": prompts, **columns}),
         processing_class=tokenizer,
@@ -209,12 +217,13 @@ def report_if_like_stock(folder, program, before, *after):
     return report
 
 
-@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO", "sentences"])
+@pytest.mark.parametrize("kind", ["SFT on Qwen3.5", "DPO", "GRPO", "GRPO on Qwen3.5", "sentences"])
 def test_a_trainer(tmp_path, kind):
     pytest.importorskip("trl")
     report = report_if_like_stock(tmp_path, TRAINER, [*RUN, "--share-prefixes"], kind)
     assert re.search(r"torchmask: skipped [3-9]\d% of", report), report
     assert "on every position" not in report
+    assert "as they are" not in report
     assert bool(re.search(r"fused \d+ calls of LoRA layers", report)) == (kind != "sentences")
 
 

@@ -334,7 +334,7 @@ def test_a_pooler_that_reads_padding(device, family, layout, pad, reason):
     [
         ("BertForQuestionAnswering", "may read padded positions"),
         ("BartForConditionalGeneration", "BartModel is not known"),
-        ("MPNetModel", "MPNetModel is not known"),
+        ("FNetModel", "FNetModel is not known"),
     ],
 )
 def test_a_model_that_cannot_be_served_is_named(name, reason):

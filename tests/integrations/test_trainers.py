@@ -145,6 +145,25 @@ def test_trl(tokenizer, settings, kind, options, lora, tmp_path):
         assert max(counts) <= max(map(len, PROMPTS)) + 4 * 6
 
 
+@pytest.mark.parametrize("kind", ["SFT", "GRPO"])
+@pytest.mark.parametrize("name", ["Lfm2ForCausalLM", "Qwen3VLForConditionalGeneration"])
+def test_trl_on_a_hybrid_and_a_multimodal_model(tokenizer, settings, kind, name):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    grpo = {"num_generations": 4, "max_completion_length": 6} if kind == "GRPO" else {}
+
+    def make_trainer():
+        torch.manual_seed(0)
+        return getattr(trl, f"{kind}Trainer")(
+            model=exact_model(name),
+            args=getattr(trl, f"{kind}Config")(**settings, **grpo),
+            train_dataset=datasets.Dataset.from_dict({"prompt": PROMPTS, "completion": GOOD}),
+            processing_class=copy.deepcopy(tokenizer),
+            **{"reward_funcs": rewarding_variety} if kind == "GRPO" else {},
+        )
+
+    assert_trains_as_stock(make_trainer, share_prefixes=True)
+
+
 @pytest.mark.parametrize("kind", ["DPO", "GRPO"])
 def test_trl_in_mixed_precision_with_a_reference_model(tokenizer, settings, kind, tmp_path):
     """The trainer has by then given that model to accelerate."""

@@ -11,6 +11,7 @@ from transformers.models.auto import modeling_auto
 from torchmask._integrations.transformers import calls
 
 VOCABULARY = 128
+RECURRENT = {"linear_attention", "conv"}
 
 # Whichever of these a config has, under the many names that the models give them.
 _SIZES = {
@@ -45,6 +46,14 @@ _REFORMER = {
     "hidden_dropout_prob": 0.0,
     "local_attention_probs_dropout_prob": 0.0,
 }
+# The same, for configs that may lie inside another.
+_OF_CONFIGS = {
+    "BambaConfig": {"attn_layer_indices": [1]},
+    "JambaConfig": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "Lfm2Config": {"layer_types": ["conv", "full_attention"], "conv_bias": True},
+    "Qwen4ExpTextConfig": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+    | {"indexer_budget": 8, "indexer_compress_ratio": 2},
+}
 _OPTIONS = {
     "BigBirdFor": {"attention_type": "original_full"},
     "Dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
@@ -73,19 +82,24 @@ def language_models():
     return sorted({*causal.values(), *masked.values()})
 
 
+def multimodal_models():
+    names = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()
+    return sorted(set(names) - set(language_models()))
+
+
 def classifiers():
     sequence = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
     token = modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
     return sorted({*sequence.values(), *token.values()})
 
 
-def tiny_config(config_class, **options):
+def tiny_config(config_class, is_exact=False, **options):
     defaults = config_class()
     accepted = inspect.signature(config_class).parameters
     small = {}
     for name, value in vars(defaults).items():
         if isinstance(value, transformers.PreTrainedConfig):
-            small[name] = tiny_config(type(value)).to_dict()
+            small[name] = tiny_config(type(value), is_exact).to_dict()
         elif name == "use_cache":
             small[name] = False
         elif name not in accepted or isinstance(value, bool):
@@ -96,7 +110,20 @@ def tiny_config(config_class, **options):
             small[name] = 1
     if "qk_rope_head_dim" in small and "head_dim" in small:
         small["head_dim"] = small["qk_rope_head_dim"]
-    return config_class(**small | options)
+    for kind in RECURRENT & set(getattr(defaults, "layer_types", None) or ()):
+        if "layer_types" in accepted and "num_hidden_layers" in small:
+            small["layer_types"] = [kind, "full_attention"]
+    if "mrope_section" in (getattr(config_class, "ignore_keys_at_rope_validation", None) or ()):
+        rope = {"partial_rotary_factor": 1.0, "mrope_section": [3, 3, 2]}
+        small["rope_parameters"] = defaults.rope_parameters | rope
+        small |= (
+            {"partial_rotary_factor": 1.0} if hasattr(defaults, "partial_rotary_factor") else {}
+        )
+    name = config_class.__name__
+    needed = next((given for start, given in _OF_CONFIGS.items() if name.startswith(start)), {})
+    return config_class(
+        **small | (_exact_settings(config_class) if is_exact else {}) | needed | options
+    )
 
 
 def _needed_by(name):
@@ -134,7 +161,10 @@ def loss_and_gradients(model, *args, **batch):
 
 def exact_model(name, device="cpu", **options):
     """With no dropout, with windows shorter than a row, and with weights that make errors show."""
-    config_class = getattr(transformers, name).config_class
+    return tiny_model(name, device, is_exact=True, **options)
+
+
+def _exact_settings(config_class):
     accepted, settings = inspect.signature(config_class).parameters, {}
     for key, value in vars(config_class()).items():
         if key not in accepted or isinstance(value, bool):
@@ -145,7 +175,7 @@ def exact_model(name, device="cpu", **options):
             settings[key] = 4
         elif key in ("initializer_range", "init_std"):
             settings[key] = 0.2
-    return tiny_model(name, device, **settings | _needed_by(name) | options)
+    return settings
 
 
 # Each row's tokens, as a letter for each id and a dot for padding.

@@ -6,7 +6,7 @@ one that ends its construction, and `__setstate__`, which ends a copy or an unpi
 
 import functools
 import sys
-import warnings
+import weakref
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -27,6 +27,7 @@ _SERVED = {
 def start(options: frozenset[str] | None) -> None:
     """Patches each module with these options. With None, it only notes which flags would help."""
     reported: set[str] = set()
+    said: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
     def visit(rewrites: list[Rewrite], module: Any) -> None:
         plural = rewrites[0].plural
@@ -35,11 +36,13 @@ def start(options: frozenset[str] | None) -> None:
             tally.notes[f"{flag} would serve its {plural}"] = None
             return
         request = Request(module, options | {readers.FOUND_BY_RUN}, reported)
+        # A model is met before the one that holds it, so what is said of it may be taken back.
+        for inner in module.modules():
+            tally.notes.pop(said.pop(inner, ""), None)
         for _, outcome in (each for rewrite in rewrites for each in rewrite.apply(request)):
-            note = isinstance(outcome, str) and f"left {plural} as they are: {outcome}"
-            if note and note not in tally.notes:
-                tally.notes[note] = None
-                warnings.warn(f"torchmask {note}", stacklevel=1)
+            if isinstance(outcome, str):
+                said[module] = f"left {plural} as they are: {outcome}"
+                tally.notes[said[module]] = None
 
     def follow(library: ModuleType) -> None:
         names, last_step, rewrites = _SERVED.get(library.__name__, ([], "", []))

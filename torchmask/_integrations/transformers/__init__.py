@@ -1,7 +1,8 @@
 """The rewrites that spare transformers' models work: padding, repeated prefixes, ignored labels.
 
 A *body* is a stack of blocks with no task, such as `LlamaModel`. A *head model* holds a body and
-computes a loss, as `LlamaForCausalLM` does. Importing this package does not import transformers.
+computes a loss, as `LlamaForCausalLM` does. In a multimodal model the body is the text model, and a
+*trunk* holds that and the image encoder. Importing this package does not import transformers.
 
     models.py      the class of a patched model, whose forward hands each call to calls.py
     calls.py       the one way that a call goes: judge the model, judge the call, plan, run
@@ -13,7 +14,8 @@ computes a loss, as `LlamaForCausalLM` does. Importing this package does not imp
     plan.py        which tokens run, worked out on the host
     tokens.py      that plan on the device
     packing.py     a body on those tokens, laid end to end
-    attention.py   attention over such tokens, by flash attention or by padded_attention.py
+    attention.py   attention over such tokens, by flash attention where it can be
+    rows.py        the same tokens as rows again, for other attention and for mixers.py
     caches.py      the cache that such a call returns
     replays.py     such a call as a CUDA graph, with its sizes rounded up by buckets.py
     labels.py      an output head on the labelled positions

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import masking_utils, modeling_utils
 
 from torchmask._integrations.transformers import plan
-from torchmask._integrations.transformers.padded_attention import PaddedAttention
+from torchmask._integrations.transformers.rows import Rows
 from torchmask._integrations.transformers.tokens import PackedTokens
 
 # How many keys before a query, and how many after it, the query sees. None is all of them.
@@ -28,17 +28,20 @@ _SHORT_ROW, _MOST_SHORT_ROWS = 64, 256
 
 class PackedAttention:
     def __init__(self, tokens: PackedTokens, make_mask: Any, options: dict[str, Any]) -> None:
-        rows, columns = tokens.shape
-        padded = {"batch_size": rows, "q_length": columns, "kv_length": columns}
-        # To leave a mask out, stock would wait for the GPU, which a CUDA graph cannot.
-        padded |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        self._tokens = tokens
-        self._make_mask = functools.partial(
-            make_mask, **options | padded | {"attention_mask": tokens.mask.to(options["device"])}
-        )
-        self._window = _window_for_flash(tokens, options)
+        """With no `options`, `make_mask` gives a mask that is already made."""
+        self._tokens, self._make_mask = tokens, make_mask
+        self._window = _window_for_flash(tokens, options) if options else None
+        if options:
+            rows, columns = tokens.shape
+            options = options | {"batch_size": rows, "q_length": columns, "kv_length": columns}
+            # To leave a mask out, stock would wait for the GPU, which a CUDA graph cannot.
+            options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+            options["attention_mask"] = tokens.mask.to(options["device"])
+            self._make_mask = functools.partial(make_mask, **options)
         # What the blocks will need is made now, since they may be compiled or checkpointed.
-        self._padded = PaddedAttention(tokens, self._make_mask()) if self._window is None else None
+        self._padded = (
+            Rows.for_attention(tokens, self._make_mask()) if self._window is None else None
+        )
 
     def attend(self, stock: Any, module: Any, *inputs: Tensor, **options: Any) -> Any:
         """From `[1, heads, tokens, width]` to `[1, tokens, heads, width]`, as transformers does."""
@@ -47,9 +50,14 @@ class PackedAttention:
             result = self._flash(q, k, v, options.get("dropout", 0.0), options.get("scaling"))
         else:
             if self._padded is None:
-                self._padded = PaddedAttention(self._tokens, self._make_mask())
+                self._padded = Rows.for_attention(self._tokens, self._make_mask())
             options.pop("position_ids", None)  # They are the packed ones.
-            result = self._padded(lambda *inputs: stock(module, *inputs, **options)[0], q, k, v)
+            options.pop("seq_idx", None)
+
+            def mix(mask: Any, *rows: Tensor) -> Any:
+                return stock(module, *(each.transpose(1, 2) for each in rows), mask, **options)[0]
+
+            result = self._padded(mix, q, k, v)
         return result[None], None
 
     def _flash(

@@ -11,11 +11,14 @@ from torchmask._integrations.transformers.tokens import PackedTokens
 
 States = dict[int, tuple[Tensor, Tensor]]  # The keys and the values of each layer.
 
-_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
+NAMES = ("cache", "past_key_values", "cache_params")  # The argument has had several.
+_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"}
+_LAYERS |= {"LinearAttentionAndFullAttentionLayer"}
 
 
 class Recorder(DynamicCache):
-    """Stands in for an empty cache while the body runs. It shares that cache's layers."""
+    """Stands in for an empty cache while the body runs. It shares that cache's layers, so a
+    hybrid's mixers, which are then given the whole batch, store their states there themselves."""
 
     def __init__(self, cache: DynamicCache, states: States) -> None:
         self.__dict__ = vars(cache) | {"states": states}
@@ -35,14 +38,22 @@ def fill(cache: Any, states: States, tokens: PackedTokens) -> None:
 
 
 def given_in(arguments: dict[str, Any]) -> Any:
-    cache = arguments.get("cache")  # transformers has renamed the argument.
-    return arguments.get("past_key_values") if cache is None else cache
+    return next((arguments[name] for name in NAMES if arguments.get(name) is not None), None)
 
 
 def can_be_filled(cache: Any) -> bool:
-    if type(cache) is not DynamicCache or cache.offloading or cache.get_seq_length():
+    if type(cache) is not DynamicCache or cache.offloading:
         return cache is None
-    return all(type(layer).__name__ in _LAYERS for layer in cache.layers)
+    return is_empty(cache) and all(type(layer).__name__ in _LAYERS for layer in cache.layers)
+
+
+def is_empty(cache: Any) -> bool:
+    """A recurrent layer of a hybrid has states, and no length."""
+    return not any(
+        getattr(layer, "get_seq_length", int)()
+        or any(vars(layer).get("has_previous_state", {}).values())
+        for layer in cache.layers
+    )
 
 
 def to_fill(body: Any, arguments: dict[str, Any]) -> Any:

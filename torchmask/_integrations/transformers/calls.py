@@ -20,6 +20,7 @@ from torchmask._integrations.checkpoints import as_in_first_run
 from torchmask._integrations.classes import scratch_of, stock_class
 from torchmask._integrations.transfers import to_host
 from torchmask._integrations.transformers import (
+    caches,
     labels,
     packing,
     plan,
@@ -28,6 +29,7 @@ from torchmask._integrations.transformers import (
     replays,
     verified,
 )
+from torchmask._integrations.transformers.known_code import is_ligers
 from torchmask._integrations.transformers.packing import IDS, Arguments, main_input
 from torchmask._integrations.transformers.plan import Plan
 from torchmask._integrations.transformers.reasons import Host, Reasons
@@ -38,21 +40,21 @@ _running: contextvars.ContextVar["Call | None"] = contextvars.ContextVar("call",
 
 
 @torch.compiler.disable(recursive=False)
-def run(model: Any, arguments: Arguments) -> Any:
-    """For the `forward` of a patched class."""
-    call, forward = _call_of(model, arguments), model._torchmask_stock.forward
+def run(model: Any, forward: Any, arguments: Arguments) -> Any:
+    """`forward` is the stock class's, or Liger's."""
+    call = _call_of(model, arguments)
     if model is call.body:
         if not call.packs(arguments):
             return forward(model, **arguments)
         if call.uses_graphs:
-            output = replays.run(call, forward, arguments)
+            output = replays.run(call, forward, call.body_arguments)
         else:
-            output = packing.run(model, forward, arguments, call.inputs, call.plan)
+            output = packing.run(model, forward, call.body_arguments, call.inputs, call.plan)
         call.is_unchecked = torch.is_grad_enabled() and not output[0].requires_grad
         return output
-    if not call.skips_labels():
+    if not call.skips_labels(forward):
         return call.run_head(functools.partial(forward, model, **arguments))
-    view, selected = labels.select(model, arguments, call.host)
+    view, selected = labels.select(model, forward, arguments, call.host)
     return labels.without_logits(call.run_head(functools.partial(forward, view, **selected)))
 
 
@@ -70,7 +72,8 @@ def _call_of(model: Any, arguments: Arguments, is_replaced: bool = False) -> "Ca
 class Call:
     """A call of the outermost model, which is a head model or a body."""
 
-    inputs: Arguments  # Those of the body's arguments that are packed.
+    body_arguments: Arguments
+    inputs: Arguments  # Those of them that are packed.
     plan: Plan
     host: Host
     uses_graphs = False
@@ -99,11 +102,13 @@ class Call:
         return output
 
     @torch.compiler.disable
-    def skips_labels(self) -> bool:
+    def skips_labels(self, forward: Any) -> bool:
         model, arguments = self.model, self.arguments
         training = as_in_first_run(model, "training", lambda: model.training)
         is_asked = "skip_ignored_labels" in model._torchmask_options and self._has_labels
-        if not (is_asked and training) or self.declines("output head", self._against_skipping()):
+        if not (is_asked and training):
+            return False
+        if self.declines("output head", self._against_skipping(forward)):
             return False
         may_pack = next(reasons.against_call(self.body, arguments), None) is None
         self._fetch(arguments if may_pack else {}, with_labels=True)
@@ -120,43 +125,86 @@ class Call:
         scratch_of(self.body)["was packed"] = is_packed
         return is_packed
 
-    def _against_skipping(self) -> Reasons:
+    def _against_skipping(self, forward: Any) -> Reasons:
         verdict = self._verdict_on(self.model)
         yield from filter(None, (verdict.reason_in_loss, verdict.reason))
         if getattr(self.model.config, "sparse_prediction", False):
             yield "it selects the labelled positions itself"
+        yield from (
+            reasons.against_fused_loss(self.model, self.arguments) if is_ligers(forward) else ()
+        )
         yield from reasons.against_context(self.arguments["labels"])
         yield from reasons.against_labels(self.arguments, main_input(self.arguments))
 
     def _plan_unless(self, arguments: Arguments) -> Reasons:
         """Makes the plan, unless it first yields a reason to run as stock."""
         model, body, given = self.model, self.body, main_input(arguments)
+        self.body_arguments, has_masks = (
+            arguments,
+            isinstance(arguments.get("attention_mask"), dict),
+        )
+        is_multimodal = verified.is_among(model, verified.MULTIMODAL)
+        if is_multimodal and has_masks:  # The trunk has made them from the mask that it was given.
+            arguments = arguments | {"attention_mask": self.arguments.get("attention_mask")}
         yield from reasons.against_call(body, arguments)
         with_labels = self._has_labels and verified.labels_each_token(model)
         yield from reasons.against_labels(self.arguments, given) if with_labels else ()
         self.inputs = packing.inputs_of(body, arguments)
-        host = self._fetch(arguments | self.inputs, with_labels)
-        yield from reasons.against_mask(host)
+        host = self._fetch(arguments | self.inputs | self._ids_of_the_trunk(given), with_labels)
+        yield from reasons.against_mask(body, host)
         mask = host.get("attention_mask", np.ones(given.shape[:2], bool)) != 0
         positions = host.get("position_ids", np.arange(mask.shape[1]))
-        chosen = self._shared(mask, host | {"position_ids": positions}) or plan.skip_padding(mask)
-        self.uses_graphs = reasons.suits_a_graph(body, given, chosen.count)
+        if has_masks and not self._has_media():  # Then they are those that the body would make.
+            self.body_arguments, has_masks = arguments, False
+        shared = None if has_masks else self._shared(mask, host | {"position_ids": positions})
+        chosen = shared or plan.skip_padding(mask)
+        self.uses_graphs = reasons.suits_a_graph(body, given, chosen.count) and not self.declines(
+            "blocks", reasons.against_fixed_sizes(body, self.body_arguments), "without a CUDA graph"
+        )
         if not self.uses_graphs:
             yield from reasons.against_gain(body, given, mask.size - chosen.count, mask.size)
         yield from reasons.against_own_reading(model, self.arguments, host, mask, self._is_replaced)
         if model is not body:  # A head that mixes positions would carry padding into real ones.
             head = self._verdict_on(model)
             yield from filter(None, [head.reason_in_loss] * self._has_labels + [head.reason])
-            yield from as_in_first_run(model, "hooks", lambda: list(reasons.against_hooks(body)))
+            yield from as_in_first_run(model, "hooks", lambda: list(self._against_hooks()))
         yield from filter(None, [self._verdict_on(body).reason])
         yield from reasons.against_readers(body, arguments, self._verdict_on(body).has_dropout)
         # Some rotary embeddings scale by the batch's greatest position, which may be a padded one.
-        self.plan = plan.with_extra_token(chosen, int(positions.argmax()))
+        self.plan = plan.with_extra_token(
+            chosen, int(positions.max(0).argmax() if positions.ndim == 3 else positions.argmax())
+        )
+
+    def _against_hooks(self) -> Reasons:
+        for part in dict.fromkeys([verified.trunk_of(self.model), self.body]):
+            yield from reasons.against_hooks(part)
+
+    def _ids_of_the_trunk(self, embeddings: Any) -> Arguments:
+        """A multimodal model's body gets only embeddings, which the trunk has made from ids."""
+        is_multimodal = verified.is_among(self.model, verified.MULTIMODAL)
+        ids: Any = self.arguments.get("input_ids") if is_multimodal else None
+        is_source = type(ids) is torch.Tensor and self.arguments.get("inputs_embeds") is None
+        return {"input_ids": ids} if is_source and ids.shape == embeddings.shape[:2] else {}
+
+    def _has_media(self) -> bool:
+        """Whether the model was given anything but text. Token types of 0 are text."""
+        known = (*IDS[:2], "attention_mask", *labels.NAMES, "num_items_in_batch", *caches.NAMES)
+        given = {n: v for n, v in self.arguments.items() if n not in known and v is not None}
+        types = [given.pop(name) for name in list(given) if name.endswith("token_type_ids")]
+        has_more = any(not isinstance(value, int | str | bool) for value in given.values())
+        return has_more or any(each.any() for each in types)
 
     def _shared(self, mask: Any, host: Host) -> Plan | None:
         if not ("share_prefixes" in self.body._torchmask_options and "input_ids" in host):
             return None
-        features = [np.broadcast_to(host[name], mask.shape) for name in IDS if name in host]
+        axes = (host[n] if host[n].ndim == 3 else [host[n]] for n in IDS if n in host)
+        features = [np.broadcast_to(each, mask.shape) for axis in axes for each in axis]
+        if verified.is_among(self.body, verified.HYBRIDS):  # A scan runs over the padding too.
+            features.append(np.broadcast_to(np.arange(mask.shape[1]), mask.shape))
+        if verified.is_among(self.model, verified.MULTIMODAL) and self._has_media():
+            # The ids of different images are equal, so a row shares nothing from its first one on.
+            is_media = np.isin(host["input_ids"], verified.placeholders_of(self.model.config))
+            features.append((is_media | ~is_media.any()) * np.arange(len(mask))[:, None])
         share = 1 if find_operator("_ignores_thresholds")() else 1 - reasons.LEAST_SHARE
         shared, most = plan.share_prefixes(mask, features), share * np.count_nonzero(mask)
         if shared.count >= most or not self._verdict_on(self.body).is_causal:

@@ -4,6 +4,7 @@ This goes by where code comes from. Whatever a program has added or replaced may
 expect a tensor of the padded shape.
 """
 
+import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -18,11 +19,13 @@ from torchmask._integrations.origins import function_in, module_of, name_of
 # The starts of the qualified names of the `forward` methods that are known.
 _TORCHS = ["linear", "sparse.Embedding", "activation", "dropout.Dropout", "container", "module"]
 _TORCHS += ["normalization.LayerNorm", "normalization.RMSNorm", "loss.CrossEntropyLoss"]
+_LIGERS = ["rms_norm", "layer_norm", "swiglu", "geglu", "relu_squared", "model"]
 _FORWARDS = (
     *(f"torch.nn.modules.{name}." for name in _TORCHS),
     *("torch.distributed.fsdp.", "torch.distributed.algorithms._checkpoint.", "torch._dynamo."),
     *("transformers.", "bitsandbytes.nn.", "torchmask._integrations.peft.", "peft.utils.other."),
     *("peft.tuners.lora.", "peft.tuners.ia3.", "peft.tuners.trainable_tokens.", "kernels."),
+    *(f"liger_kernel.transformers.{name}." for name in _LIGERS),
 )
 _ACROSS_A_DIM = (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Softmax2d, nn.GLU, nn.MultiheadAttention)
 # Under `cast_lm_head_to_fp32`, TRL installs a `forward` and a hook from here, which only cast.
@@ -38,6 +41,7 @@ _HOOKS = (
 _PACKAGES = (sys.stdlib_module_names - {"unittest"}) | {
     *("torch", "transformers", "peft", "bitsandbytes", "accelerate", "kernels", "torchmask"),
     *("huggingface_hub", "numpy", "packaging", "torch_geometric", "typing_extensions"),
+    *("liger_kernel", "fla", "causal_conv1d", "mamba_ssm"),
 }
 # The names that functions in these modules read are followed.
 _FOLLOWED = (
@@ -62,6 +66,13 @@ def is_token_wise(module: nn.Module) -> bool:
     return name.startswith(_FORWARDS) and not issubclass(kind, _ACROSS_A_DIM)
 
 
+def is_ligers(code: Any) -> bool:
+    """Liger's norms and MLPs are per token. Its `forward` of a head model fuses the loss."""
+    is_decorated = module_of(code).startswith("transformers.")
+    name = name_of(inspect.unwrap(function_in(code)) if is_decorated else code)
+    return name.startswith("liger_kernel.") and name.startswith(_FORWARDS)
+
+
 def is_known_hook(hook: Any) -> bool:
     return name_of(hook).startswith(_HOOKS)
 
@@ -76,8 +87,9 @@ def unknown_watchers(module: nn.Module) -> Iterator[Any]:
     yield from (each for each in wrappers if type(each).__name__ != "AlignDevicesHook")
     if hides_forward(module) and "_orig_mod" not in module._modules:
         compiled = getattr(module.forward, "_torchdynamo_orig_callable", None)
-        if not (is_own_forward(module, compiled) or is_known_hook(module.forward)):
-            yield module.forward
+        forward = vars(module).get("_old_forward", module.forward)
+        if not (is_own_forward(module, compiled) or is_known_hook(forward) or is_ligers(forward)):
+            yield forward
 
 
 class Reach:

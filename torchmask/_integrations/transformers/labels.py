@@ -16,6 +16,7 @@ from torch.nn import Module
 from torchmask._integrations.classes import is_watched
 from torchmask._integrations.transfers import parts_of, to_device
 from torchmask._integrations.transformers import verified
+from torchmask._integrations.transformers.known_code import is_ligers
 from torchmask._ops.take import take
 
 Arguments = dict[str, Any]
@@ -38,25 +39,29 @@ def targets_of(
 
 
 class _OnLabelledRows:
-    """Stands in for the output head, in one call."""
+    """Stands in for the output head, or else for the body, in one call."""
 
-    def __init__(self, head: Module, positions: Tensor) -> None:
-        self._head, self._positions = head, positions
+    def __init__(self, part: Module, positions: Tensor, is_body: bool = False) -> None:
+        self._part, self._positions, self._is_body = part, positions, is_body
 
-    def __call__(self, states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return self._head(self._select(states), *args, **kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_body:
+            return self._part(self._select(args[0]), *args[1:], **kwargs)
+        output = self._part(*args, **kwargs | {"return_dict": True})
+        output.last_hidden_state = self._select(output.last_hidden_state)
+        return output
 
     @torch.compiler.disable
     def _select(self, states: Tensor) -> Tensor:
         return take(states.flatten(0, 1), self._positions.to(states.device), 0, mode="fill")[None]
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._head, name)
+        return getattr(self._part, name)
 
 
 @torch.compiler.disable
 def select(
-    model: Any, arguments: Arguments, host: dict[str, NDArray[Any]]
+    model: Any, forward: Any, arguments: Arguments, host: dict[str, NDArray[Any]]
 ) -> tuple[Any, Arguments]:
     """A shallow copy of the model for this one call, and the arguments for it.
 
@@ -74,7 +79,12 @@ def select(
     if "shift_labels" in host:
         arguments["shift_labels"] = on_device[2].to(given.dtype)[None]
 
-    return _with_head_on(on_device[0], model, model.get_output_embeddings()), arguments
+    if not is_ligers(forward):
+        return _with_head_on(on_device[0], model, model.get_output_embeddings()), arguments
+    # Liger's fused loss takes the head's weight, and never calls it.
+    return _view(
+        model, "model", _OnLabelledRows(model.model, on_device[0], is_body=True)
+    ), arguments
 
 
 def _with_head_on(positions: Tensor, module: Module, head: Module) -> Any:
@@ -83,6 +93,10 @@ def _with_head_on(positions: Tensor, module: Module, head: Module) -> Any:
     # A copy of a wrapped module would call the original, so such a part gets the rows as a whole.
     is_last = part is head or is_watched(part) or part._compiled_call_impl
     stand_in = _OnLabelledRows(part, positions) if is_last else _with_head_on(positions, part, head)
+    return _view(module, name, stand_in)
+
+
+def _view(module: Module, name: str, stand_in: Any) -> Any:
     view = object.__new__(type(module))
     vars(view).update(vars(module), **{name: stand_in})
     return view

@@ -17,7 +17,8 @@ from transformers import PreTrainedModel
 
 from torchmask._integrations.classes import Extension, change_class, stock_class
 from torchmask._integrations.rewrites import Outcome, Request
-from torchmask._integrations.transformers import caches, calls, reasons, verified
+from torchmask._integrations.transformers import caches, calls, mixers, reasons, verified
+from torchmask._integrations.transformers.known_code import is_ligers
 from torchmask._integrations.transformers.readers import FOUND_BY_RUN, WITHOUT_A_HEAD
 from torchmask._integrations.transformers.verified import options_of
 from torchmask._runtime.tracing import is_exporting
@@ -51,6 +52,8 @@ def apply(model: Any, name: str, request: Request) -> Outcome:
     options, is_new = request.options - _MARKS - {"skip_ignored_labels"}, not options_of(body)
     # A head model is patched too, since it alone knows which positions its loss reads.
     changed = _add_options(model, options) + _add_options(body, options)
+    if verified.is_among(body, verified.HYBRIDS):
+        mixers.set_patched(body, True)
     if not is_found:
         body._torchmask_options -= _MARKS
     elif is_new:
@@ -65,6 +68,8 @@ def undo(model: Any) -> Outcome:
         vars(model)["forward"] = MethodType(replacement.__wrapped__, model)
     change_class(model, model._torchmask_stock)  # type: ignore[arg-type]
     vars(model).pop("_torchmask_options", None)
+    if verified.is_among(model, verified.HYBRIDS):
+        mixers.set_patched(model, False)
     return [model]  # type: ignore[list-item]
 
 
@@ -110,7 +115,7 @@ class Patched(Extension):
 
 def _wrap_replacement(model: Any) -> None:
     replacement = verified.replacement_of(model)
-    if not replacement or replacement in _wrappers or "skip_padding" not in options_of(model):
+    if not replacement or replacement in _wrappers or not options_of(model):
         return
     names = verified.positional_names(stock_class(model))
 
@@ -118,7 +123,11 @@ def _wrap_replacement(model: Any) -> None:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(replacement, self, *args, **kwargs)
         arguments = dict(zip(names, args, strict=False)) | kwargs
-        return calls.run_replacement(self, arguments, call) if _serves(self, arguments) else call()
+        if not _serves(self, arguments):
+            return call()
+        if is_ligers(replacement) and len(args) < 3:  # Its later parameters are in another order.
+            return calls.run(self, replacement, arguments)
+        return calls.run_replacement(self, arguments, call)
 
     _wrappers.add(forward)
     vars(model)["forward"] = MethodType(forward, model)
@@ -134,7 +143,7 @@ def _patched_class(stock: Any) -> type:
         is_malformed = len(arguments) != len(args) + len(kwargs)  # Stock will raise a TypeError.
         if is_malformed or not _serves(self, arguments):
             return stock.forward(self, *args, **kwargs)
-        return calls.run(self, arguments)
+        return calls.run(self, stock.forward, arguments)
 
     # Trainer reads the signature. accelerate's unwrap_model would follow `__wrapped__` past this.
     del forward.__wrapped__

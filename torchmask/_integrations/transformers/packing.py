@@ -10,16 +10,17 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchmask._integrations.transfers import to_device
-from torchmask._integrations.transformers import attention, caches, readers, verified  # noqa: F401
+from torchmask._integrations.transformers import attention, caches, readers, verified
 from torchmask._integrations.transformers.plan import Plan
+from torchmask._integrations.transformers.rows import Rows
 from torchmask._integrations.transformers.tokens import PackedTokens
 
 Arguments = dict[str, Any]
 
 # The arguments that have a value for each position.
 IDS = ("input_ids", "position_ids", "token_type_ids")
-INPUTS = (*IDS, "inputs_embeds")
-_CACHES = ("cache", "past_key_values")
+DIMS = {"inputs_embeds": 3, "per_layer_inputs": 4, "visual_pos_masks": 2}
+INPUTS = (*IDS, *DIMS)
 
 
 def main_input(arguments: Arguments) -> Any:
@@ -34,7 +35,7 @@ def inputs_of(body: Any, arguments: Arguments) -> Arguments:
     embeddings = body._modules.get("embeddings")
     source = "inputs_embeds" if "inputs_embeds" in inputs else "input_ids"
     derive = getattr(type(embeddings), f"create_position_ids_from_{source}", None)
-    if derive and "position_ids" not in inputs:
+    if derive and "position_ids" not in inputs and not verified.is_among(body, verified.IN_BUCKETS):
         inputs["position_ids"] = derive(inputs[source], embeddings.padding_idx)
     return inputs
 
@@ -48,37 +49,79 @@ def run(body: Any, forward: Any, arguments: Arguments, inputs: Arguments, plan: 
 @torch.compiler.disable
 def _pack(body: Any, arguments: Arguments, inputs: Arguments, plan: Plan) -> Any:
     tokens = PackedTokens(plan, to_device(plan.arrays(), main_input(inputs).device))
-    rows, columns = tokens.shape
-    packed = {n: tokens.pack(t.expand(rows, *t.shape[1:]))[None] for n, t in inputs.items()}
-    if "position_ids" not in inputs:
-        packed["position_ids"] = (tokens.positions % columns).long()[None]
-    return tokens, without_inputs(arguments) | packed, caches.to_fill(body, arguments)
+    packed = without_inputs(arguments) | pack_inputs(tokens, inputs)
+    if "position_ids" not in inputs and not verified.is_among(body, verified.IN_BUCKETS):
+        packed["position_ids"] = (tokens.positions % tokens.shape[1]).long()[None]
+    if isinstance(masks := arguments.get("attention_mask"), dict):  # Gemma's images see both ways.
+        made = {kind: lambda mask=mask: mask for kind, mask in masks.items()}
+        packed["attention_mask"] = {
+            k: attention.PackedAttention(tokens, v, {}) for k, v in made.items()
+        }
+    if "visual_pos_masks" in inputs:  # Qwen3-VL adds one row of these to each token of an image.
+        ranks = inputs["visual_pos_masks"].flatten().cumsum(0)[tokens.positions] - 1
+        order, features = ranks[packed["visual_pos_masks"][0]], "deepstack_visual_embeds"
+        packed[features] = [each[order.to(each.device)] for each in arguments[features]]
+    return tokens, packed, caches.to_fill(body, arguments)
+
+
+def pack_inputs(tokens: PackedTokens, inputs: Arguments) -> Arguments:
+    def pack(tensor: Tensor) -> Tensor:
+        return tokens.pack(tensor.expand(tokens.shape[0], *tensor.shape[1:]))[None]
+
+    # The positions of a multimodal model have their axes first: time, height and width.
+    has_axes = {name for name, each in inputs.items() if name == "position_ids" and each.dim() == 3}
+    return {
+        n: torch.stack(list(map(pack, t))) if n in has_axes else pack(t) for n, t in inputs.items()
+    }
 
 
 def without_inputs(arguments: Arguments) -> Arguments:
-    return {n: v for n, v in arguments.items() if n not in (*INPUTS, *_CACHES, "attention_mask")}
+    return {
+        n: v for n, v in arguments.items() if n not in (*INPUTS, *caches.NAMES, "attention_mask")
+    }
 
 
 @torch.compiler.disable(recursive=False)
 def run_packed(body: Any, forward: Any, packed: Arguments, tokens: PackedTokens, cache: Any) -> Any:
     """Returns the class of the output, its fields, and each layer's keys and values."""
+    if verified.is_among(body, verified.IN_BUCKETS):
+        return _run_in_buckets(body, forward, packed, tokens)
     arguments, states = _complete(body, packed, tokens, cache)
     with _any_number_of_tokens(body, tokens):
         output = forward(body, **arguments)
-    fields = {n: None if n in (*_CACHES, "pooler_output") else v for n, v in output.items()}
+    fields = {n: None if n in (*caches.NAMES, "pooler_output") else v for n, v in output.items()}
     return type(output), fields, states
 
 
 @torch.compiler.disable
 def _complete(body: Any, packed: Arguments, tokens: PackedTokens, cache: Any) -> Any:
-    packed, states = packed | {"attention_mask": tokens, "return_dict": True}, {}  # type: ignore[var-annotated]
+    packed, states = {"attention_mask": tokens} | packed | {"return_dict": True}, {}  # type: ignore[var-annotated]
     if verified.takes(body, "logits_to_keep"):
         packed["logits_to_keep"] = None  # Gemma 4 would run its last blocks on those columns alone.
+    if verified.is_among(body, verified.HYBRIDS):
+        is_whole = cache is not None or tokens.is_for_a_graph
+        packed["seq_idx"] = Rows.for_modules(tokens, body.config.hidden_size, is_whole)
     if cache is not None:
-        packed[_CACHES[not verified.takes(body, "cache")]] = caches.Recorder(cache, states)
+        packed[caches.NAMES[not verified.takes(body, "cache")]] = caches.Recorder(cache, states)
     elif verified.takes(body, "use_cache"):
         packed["use_cache"] = False
     return packed, states
+
+
+@torch.compiler.disable
+def _run_in_buckets(body: Any, forward: Any, packed: Arguments, tokens: PackedTokens) -> Any:
+    names, outputs = [name for name in INPUTS if name in packed], []
+    packed = packed | {"return_dict": True}
+    packed |= {"use_cache": False} if verified.takes(body, "use_cache") else {}
+
+    def mix(mask: Tensor, *rows: Tensor) -> Any:
+        inputs = dict(zip(names, rows, strict=True), attention_mask=mask.long())
+        outputs.append(forward(body, **packed | inputs))
+        return outputs[-1].last_hidden_state
+
+    rows = Rows.for_modules(tokens, body.config.hidden_size, tokens.is_for_a_graph)
+    state = rows(mix, *(packed[name][0] for name in names))[None]
+    return type(outputs[0]), dict.fromkeys(outputs[0]) | {"last_hidden_state": state}, {}
 
 
 @torch.compiler.disable
@@ -99,9 +142,9 @@ def pad(body: Any, result: Any, tokens: PackedTokens, cache: Any, arguments: Arg
     for name, value in fields.items():
         if name == "pooler_output":
             output[name] = body.pooler(output.last_hidden_state)
-        elif name not in _CACHES:
+        elif name not in caches.NAMES:
             output[name] = tree_map_only(Tensor, once, value)
-        elif cache.get_seq_length() or caches.given_in(arguments) is not None:
+        elif not caches.is_empty(cache) or caches.given_in(arguments) is not None:
             output[name] = cache
     as_dict = arguments.get("return_dict")
     as_dict = body.config.return_dict if as_dict is None else as_dict

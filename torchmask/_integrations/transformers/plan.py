@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Integers = NDArray[np.int32]
+Bucket = tuple[NDArray[np.intp], slice]  # Some rows, and some columns.
 
 
 class Plan(NamedTuple):
@@ -106,14 +107,20 @@ def has_holes(mask: NDArray[np.bool_]) -> bool:
     return bool(stretches > np.count_nonzero(mask.any(1)))
 
 
-def buckets(mask: NDArray[np.bool_]) -> list[tuple[NDArray[np.intp], slice]]:
-    """Sets of rows of about one length, each with the columns that hold its real positions."""
-    rows = np.flatnonzero(mask.any(1))
-    starts, ends = mask[rows].argmax(1), mask.shape[1] - mask[rows, ::-1].argmax(1)
-    # Lengths in a bucket differ by a factor of 1.2 at most, unless they are all short.
-    keys = np.log(np.maximum(ends - starts, 16)) // np.log(1.2)
-    members = [keys == key for key in np.unique(keys)]
-    return [(rows[each], slice(int(starts[each].min()), int(ends[each].max()))) for each in members]
+def buckets(mask: NDArray[np.bool_], least: float) -> list[Bucket]:
+    """Sets of rows of about one length, each with the columns that hold its real positions.
+
+    A set is cut in two where that spares the most cells, for as long as it spares `least`.
+    """
+    starts, ends = mask.argmax(1), mask.shape[1] - mask[:, ::-1].argmax(1)
+    rows, lengths, found = np.flatnonzero(mask.any(1)), ends - starts, []
+    for members in (pending := [rows[np.argsort(lengths[rows])]] if len(rows) else []):
+        spared = (lengths[members[-1]] - lengths[members]) * np.arange(1, len(members) + 1)
+        if spared.max() >= least:
+            pending += np.split(members, [spared.argmax() + 1])
+        else:
+            found.append((members, slice(int(starts[members].min()), int(ends[members].max()))))
+    return found
 
 
 def _offsets(selected: NDArray[np.bool_]) -> Integers:

@@ -4,6 +4,8 @@ Each function yields reasons, of which only the first is taken. All of them are 
 first block runs, so ranks that decide differently still run the same collectives.
 """
 
+import inspect
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,9 +20,16 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from torchmask._integrations import classes
 from torchmask._integrations.checkpoints import saved_tensor_hooks
 from torchmask._integrations.origins import is_traced, module_of
-from torchmask._integrations.transformers import caches, known_code, labels, readers, verified
-from torchmask._integrations.transformers.known_code import Reach, library_of
-from torchmask._integrations.transformers.packing import IDS, INPUTS, Arguments, main_input
+from torchmask._integrations.transformers import (
+    caches,
+    known_code,
+    labels,
+    mixers,
+    readers,
+    verified,
+)
+from torchmask._integrations.transformers.known_code import Reach, is_ligers, library_of
+from torchmask._integrations.transformers.packing import DIMS, IDS, INPUTS, Arguments, main_input
 from torchmask._integrations.transformers.verified import options_of
 from torchmask._runtime.loading import find_operator
 
@@ -36,7 +45,13 @@ LEAST_SHARE = 1 / 16
 _MOST_FOR_A_GRAPH = (3e6, 1.4e7)
 # Others mix positions, as VeLoRA does, or depend on their places, as aLoRA does.
 _LORA_VARIANTS = ("DoraLinearVariant", "DoraEmbeddingVariant")
-_HARMLESS = (*labels.NAMES, "return_dict", "output_hidden_states", "output_router_logits")
+_HARMLESS: tuple[str, ...] = (
+    *labels.NAMES,
+    "return_dict",
+    "output_hidden_states",
+    "output_router_logits",
+)
+_HARMLESS += ("deepstack_visual_embeds", "return_token_accuracy")
 
 
 class Quiet(str):
@@ -44,7 +59,10 @@ class Quiet(str):
 
 
 def against_patching_head(model: Any) -> Reasons:
-    if classes.hides_forward(model) and "skip_ignored_labels" not in options_of(model):
+    is_served = "skip_ignored_labels" in options_of(model) or is_ligers(
+        inspect.unwrap(model.forward)
+    )
+    if classes.hides_forward(model) and not is_served:
         yield classes.HIDDEN_FORWARD
     if not verified.is_among(model, verified.LANGUAGE_HEADS):
         yield f"the loss of {type(model).__name__} may need more of its output head"
@@ -86,13 +104,20 @@ def against_loss(model: Any, reach: Reach) -> Reasons:
 def against_modules(modules: list[Any], reach: Reach) -> Reasons:
     """The first is the model. Its own hooks lie outside the call, and see padded tensors."""
     model, config = modules[0], modules[0].config
-    yield from _against_classes(modules)
+    in_buckets = verified.is_among(model, verified.IN_BUCKETS)
+    on_rows = {inner for mixer in filter(mixers.is_mixer, modules) for inner in mixer.modules()}
+    on_rows = set(modules[1:]) if in_buckets else on_rows
+    yield from _against_classes(m for m in modules if not (m in on_rows and type(m) is nn.Conv1d))
     for module in modules:
         name, settings = type(module).__name__, vars(module)
         yield from against_hooks(module) if module is not model else ()
         for unknown in reach.unknown_in_module(module):
             function = getattr(unknown, "__name__", "a function")
             yield f"its {name} reaches {function}, which {library_of(unknown)} put there"
+        if mixers.is_mixer(module) and not (in_buckets or isinstance(module, mixers.Mixer)):
+            yield f"its {name} was added after patch"
+        if module in on_rows and (name.startswith("FSDP") or name == "FullyShardedDataParallel"):
+            yield "FSDP gathers a part that ranks would run on different numbers of buckets"
         if settings.get("scale_grad_by_freq"):
             yield "its embedding scales gradients by the frequency of each id"
         if settings.get("reorder_and_upcast_attn") and config._attn_implementation == "eager":
@@ -102,8 +127,14 @@ def against_modules(modules: list[Any], reach: Reach) -> Reasons:
         for variant in map(type, settings.get("lora_variant", {}).values()):
             if variant.__name__ not in _LORA_VARIANTS:
                 yield f"its {variant.__name__} may mix positions"
-    if model is not verified.body_of(model):
+    if (trunk := verified.trunk_of(model)) is not model:
+        for unknown in (
+            reach.unknown_in_module(trunk) if trunk is not verified.body_of(model) else ()
+        ):
+            yield f"its {type(trunk).__name__} reaches code from {library_of(unknown)}"
         return
+    if in_buckets and re.search("dynamic|longrope", str(vars(config).get("rope_parameters"))):
+        yield "its rotary embedding scales by the length of the whole batch"
     name, functions = config._attn_implementation, registered_functions(model)
     if functions[0] is None:
         yield f"its attention is {name!r}, which makes no mask"
@@ -146,13 +177,23 @@ def against_call(body: Any, arguments: Arguments) -> Reasons:
     yield from against_context(given)
     if arguments.get("output_attentions", body.config.output_attentions):
         yield "it returns attention weights"
-    if vars(body.config).get("add_cross_attention") and caches.to_fill(body, arguments) is not None:
-        yield "it returns a cache for cross-attention"
+    in_buckets = verified.is_among(body, verified.IN_BUCKETS)
+    if in_buckets or vars(body.config).get("add_cross_attention"):
+        if caches.to_fill(body, arguments) is not None:
+            yield "it returns a cache that cannot be filled; pass use_cache=False if none is needed"
+        for name in ("output_hidden_states", "output_router_logits") if in_buckets else ():
+            if arguments.get(name, vars(body.config).get(name)):
+                yield f"it is given {name}"
     for name, value in arguments.items():
         if value is not None and name in (*INPUTS, "attention_mask"):
             shapes = [(rows, columns), (1, columns)] if name in IDS[1:] else [(rows, columns)]
-            dims = 3 if name == "inputs_embeds" else 2
-            if type(value) is not Tensor or value.dim() != dims or value.shape[:2] not in shapes:
+            has_axes = name == "position_ids" and getattr(value, "ndim", 0) == 3
+            shape = getattr(value, "shape", ())[has_axes:]
+            if (
+                type(value) is not Tensor
+                or len(shape) != DIMS.get(name, 2)
+                or shape[:2] not in shapes
+            ):
                 yield f"its {name} is not a plain tensor with an entry for each position"
             if name in IDS and value.is_floating_point():
                 yield f"its {name} are not integers"
@@ -189,6 +230,12 @@ def against_context(tensor: Any) -> Reasons:
             yield f"a global module hook, from {library_of(hook)}, expects every position"
 
 
+def against_fused_loss(model: Any, arguments: Arguments) -> Reasons:
+    """For a `forward` of Liger's."""
+    if arguments.get("return_predicted_tokens") or verified.is_among(model, verified.MULTIMODAL):
+        yield "Liger's loss is to see every position"
+
+
 def against_labels(arguments: Arguments, given: Any) -> Reasons:
     for each in (arguments[n] for n in labels.NAMES if arguments.get(n) is not None):
         fits = type(each) is Tensor and isinstance(given, Tensor) and each.shape == given.shape[:2]
@@ -201,12 +248,15 @@ def against_labels(arguments: Arguments, given: Any) -> Reasons:
 # The data, and the code that will read the outputs.
 
 
-def against_mask(host: Host) -> Reasons:
+def against_mask(body: Any, host: Host) -> Reasons:
     mask, positions = host.get("attention_mask"), host.get("position_ids")
     if mask is None and positions is not None and (np.diff(positions) != 1).any():
         yield Quiet("its position_ids mark several texts in a row")
     if mask is not None and mask.dtype != bool and ((mask != 0) & (mask != mask.max())).any():
         yield "its attention_mask has several values besides 0, which may number documents"
+    in_buckets = mask is not None and verified.is_among(body, verified.IN_BUCKETS)
+    if in_buckets and (np.diff(mask.astype(bool), prepend=True).sum(1) > 1).any():  # type: ignore[union-attr]
+        yield "it can skip only the padding on the right of its rows"
 
 
 def against_own_reading(
@@ -254,6 +304,16 @@ def against_readers(body: Any, arguments: Arguments, has_dropout: bool) -> Reaso
 
 
 # These keep a packed call from being replayed as a CUDA graph.
+
+
+def against_fixed_sizes(body: Any, arguments: Arguments) -> Reasons:
+    if (
+        isinstance(arguments.get("attention_mask"), dict)
+        or arguments.get("visual_pos_masks") is not None
+    ):
+        yield "its images bring tensors whose sizes a graph cannot fix"
+    if verified.is_among(body, verified.HYBRIDS) and caches.to_fill(body, arguments) is not None:
+        yield Quiet("it fills a cache of recurrent states")
 
 
 def against_replay(arguments: Arguments) -> Reasons:

@@ -19,7 +19,7 @@ from torch.backends import cuda
 from torchmask._integrations import tally
 from torchmask._integrations.classes import scratch_of
 from torchmask._integrations.transfers import to_device
-from torchmask._integrations.transformers import buckets, caches, packing, reasons
+from torchmask._integrations.transformers import buckets, caches, packing, reasons, verified
 from torchmask._integrations.transformers.packing import IDS, Arguments
 from torchmask._integrations.transformers.reasons import Quiet
 from torchmask._integrations.transformers.tokens import PackedTokens
@@ -124,8 +124,10 @@ def run(call: Any, forward: Any, arguments: Arguments) -> Any:
     filled, cache = buckets.fill(plan, bucket), caches.to_fill(body, arguments)
     # The ids are on the host already, so one upload brings a replay all that it needs.
     positions = buckets.padded(plan.position_of_token, bucket.tokens)
-    ids = {name: call.host[name] for name in IDS if name in call.inputs}
-    ids = {"position_ids": np.arange(columns)} | ids
+    ids = {name: call.host[name] for name in IDS if getattr(call.inputs.get(name), "ndim", 0) == 2}
+    if "position_ids" not in call.inputs and not verified.is_among(body, verified.IN_BUCKETS):
+        ids["position_ids"] = np.arange(columns)
+    on_device = {name: each for name, each in call.inputs.items() if name not in ids}
     packed = [np.broadcast_to(each, (rows, columns)).ravel()[positions] for each in ids.values()]
     inputs = [torch.from_numpy(np.concatenate([*filled.arrays(), *packed]))]
     others = {n: v for n, v in packing.without_inputs(arguments).items() if n not in _FOR_THE_LOSS}
@@ -136,15 +138,15 @@ def run(call: Any, forward: Any, arguments: Arguments) -> Any:
         own = plan._replace(position_of_token=positions)
         return PackedTokens(own, to_device(own.arrays(), device))
 
-    def function(indices: Tensor, *embeddings: Tensor) -> Any:
+    def function(indices: Tensor, *tensors: Tensor) -> Any:
         layout, *parts = indices.split([sum(map(len, filled.arrays())), *map(len, packed)])
-        given = dict(zip((*ids, "inputs_embeds"), (*parts, *embeddings), strict=False))
-        given = others | {name: each[None] for name, each in given.items()}
-        return packing.run_packed(body, forward, given, PackedTokens(filled, layout.int()), cache)
+        given = dict(zip((*ids, *on_device), (*(p[None] for p in parts), *tensors), strict=True))
+        inner = PackedTokens(filled, layout.int(), is_for_a_graph=True)
+        return packing.run_packed(body, forward, others | given, inner, cache)
 
-    if "inputs_embeds" in call.inputs:
-        inputs.append(tokens().pack(call.inputs["inputs_embeds"]))
-    details = (*ids, cache is None, repr(others), *(_LAYOUT(each)[:2] for each in inputs))
+    inputs += packing.pack_inputs(tokens(), on_device).values() if on_device else []
+    layouts = [(each.requires_grad, each.dtype, len(each)) for each in inputs[1:]]
+    details = (*ids, *on_device, *layouts, cache is None, repr(others))
     with _lock:
         result = _replay(call, details, others, bucket, function, inputs)
     if isinstance(result, str):
@@ -155,6 +157,7 @@ def run(call: Any, forward: Any, arguments: Arguments) -> Any:
 
 def _bucket_for(call: Any) -> buckets.Bucket:
     is_flash = reasons.is_in_16_bits(call.body) and call.body.config._attn_implementation == "sdpa"
+    is_flash = is_flash and not verified.is_among(call.body, verified.HYBRIDS | verified.IN_BUCKETS)
     is_large = call.plan.count * call.body.config.hidden_size > _LARGE
     return buckets.bucket_of(call.plan, 8 if is_large else 4, pads_attention=not is_flash)
 

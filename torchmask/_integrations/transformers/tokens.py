@@ -14,8 +14,9 @@ class PackedTokens:
 
     ndim = 4  # transformers leaves a mask of that many dims as it is.
 
-    def __init__(self, plan: Plan, uploaded: Tensor) -> None:
-        """`uploaded` holds the plan's arrays, end to end."""
+    def __init__(self, plan: Plan, uploaded: Tensor, is_for_a_graph: bool = False) -> None:
+        """`uploaded` holds the plan's arrays, end to end. A graph may use only the plan's sizes."""
+        self.is_for_a_graph = is_for_a_graph
         self.plan, self.shape, self.count = plan, plan.mask.shape, plan.count
         parts = parts_of(uploaded, plan.arrays())
         self.positions, tokens, self.query_offsets, self.key_offsets, *keys = parts

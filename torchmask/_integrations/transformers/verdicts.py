@@ -12,7 +12,7 @@ _REMEMBERED = 6
 
 
 class Verdict:
-    """On a body, or on the parts of a head model that lie outside its body."""
+    """On a body, or on the parts of a head model that lie outside its body or its trunk."""
 
     def __init__(self, model: Any, now: snapshot.Snapshot) -> None:
         self.state, self._objects, self.reach = now.state, now.objects, known_code.Reach()
@@ -24,10 +24,8 @@ class Verdict:
 
 
 def snapshot_of(model: Any) -> snapshot.Snapshot:
-    body = verified.body_of(model)
-    return snapshot.take(
-        model, reasons.registered_functions(model), None if body is model else body
-    )
+    trunk, functions = verified.trunk_of(model), reasons.registered_functions(model)
+    return snapshot.take(model, functions, without=None if trunk is model else trunk)
 
 
 def judge(model: Any, now: snapshot.Snapshot) -> Verdict:

@@ -6,6 +6,7 @@ its loss. So tests/integrations/test_every_model.py compares each class below wi
 
 import functools
 import inspect
+import re
 from types import MethodType
 from typing import Any
 
@@ -22,13 +23,14 @@ _BODIES = """
     AXK1 Afmoe Apertus Apertus1p5Text Arcee AriaText Beam Bert BioGpt BitNet CTRL Camembert Cohere
     Cohere2 Cohere2Moe Cwm Data2VecText Dbrx DeepseekV2 DeepseekV3 DiffLlama DistilBert Dory Dots1
     Electra Emu3Text Ergo Ernie Ernie4_5 Ernie4_5_Moe Esmc EuroBert Exaone4 ExaoneMoe FlexOlmo Flint
-    GPT2 GPTBigCode GPTNeoX Gemma Gemma2 Gemma3Text Gemma4Text Glm Glm4 Glm4Moe Glm4MoeLite GptOss
-    Granite GraniteMoe GraniteMoeSWA GraniteMoeShared GraniteSWA Gte HYV3 Helium HunYuanDenseV1
-    HunYuanMoEV1 HyperCLOVAX Jais2 JetMoe JinaEmbeddingsV3 Kolibri1 Laguna Llama LongcatFlash Mellum
-    MiMoV2Flash MiniCPM3 MiniCPM5Moe MiniMaxM2 Ministral Ministral3 Mistral Mistral4 Mixtral
-    MllamaText ModernBert ModernBertDecoder NanoChat Nemotron NeoMME NomicBert Olmo Olmo2 Olmo3
-    Olmoe OpenAIPrivacyFilter Persimmon Phi Phi3 Phimoe Qwen2 Qwen2Moe Qwen3 Qwen3Moe RoCBert
-    Roberta RobertaPreLayerNorm SeedOss SmolLM3 SolarOpen StableLm Starcoder2 Ultrabert VaultGemma
+    GPT2 GPTBigCode GPTNeoX Gemma Gemma2 Gemma3Text Gemma4Text Gemma4UnifiedText Glm Glm4 Glm4Moe
+    Glm4MoeLite Glm4vMoeText Glm4vText GptOss Granite GraniteMoe GraniteMoeSWA GraniteMoeShared
+    GraniteSWA Gte HYV3 Helium HunYuanDenseV1 HunYuanMoEV1 HyperCLOVAX Jais2 JetMoe JinaEmbeddingsV3
+    Kolibri1 Laguna Llama LongcatFlash Mellum MiMoV2Flash MiniCPM3 MiniCPM5Moe MiniMaxM2 Ministral
+    Ministral3 Mistral Mistral4 Mixtral MllamaText ModernBert ModernBertDecoder NanoChat Nemotron
+    NeoMME NomicBert Olmo Olmo2 Olmo3 Olmoe OpenAIPrivacyFilter Persimmon Phi Phi3 Phimoe Qwen2
+    Qwen2Moe Qwen2VLText Qwen2_5_VLText Qwen3 Qwen3Moe Qwen3VLMoeText Qwen3VLText RoCBert Roberta
+    RobertaPreLayerNorm SeedOss SmolLM3 SolarOpen StableLm Starcoder2 Ultrabert VaultGemma
     XLMRoberta XLMRobertaXL Xmod Youtu
 """
 _CAUSAL = """
@@ -56,16 +58,34 @@ _MASKED = """
 """
 _OTHER_HEADS = """
     BertGenerationDecoder BertLMHeadModel CTRLLMHeadModel GPT2LMHeadModel
-    Gemma3ForConditionalGeneration Gemma4ForConditionalGeneration
-    Gemma4UnifiedForConditionalGeneration GotOcr2ForConditionalGeneration
     MossTranscribeDiarizeForConditionalGeneration OpenAIGPTLMHeadModel ReformerModelWithLMHead
 """
-BODIES = _classes("Model", _BODIES)
+# These have convolutions or scans beside their attention.
+_HYBRIDS = """
+    BailingHybrid Bamba FalconH1 GraniteMoeHybrid KimiLinear LaraMini Lfm2 Lfm2Moe Lfm3 NemotronH
+    OlmoHybrid Qwen3Next Qwen3_5MoeText Qwen3_5Text Zamba2
+"""
+# These mix tokens in ways of their own, so the whole body is a mixer, and runs on buckets of rows.
+_IN_BUCKETS = """
+    AXK2 Bloom CodeGen Deberta DebertaV2 DeepseekV32 DeepseekV4 Esm Falcon FalconMamba GPTJ GPTNeo
+    GPTNeoXJapanese GlmMoeDsa HYV4 Jamba Llama4Text MPNet Mamba Mamba2 MegatronBert MiniMax Mpt
+    OpenAIGPT Qwen4MoeText Qwen4Text RemBert RoFormer XGLM Zaya
+"""
+_MULTIMODAL = """
+    Aria AyaVision Cohere2Vision Cosmos3Omni DeepseekVL DeepseekVLHybrid Exaone4_5_ Gemma3 Gemma4
+    Gemma4Unified Glm46V Glm4v Glm4vMoe GotOcr2 HyperCLOVAXVisionV2 InternVL Kimi_K25 Lfm2Vl Lfm3Vl
+    LightOnOcr Llava LlavaNext LlavaNextVideo LlavaOnevision MiniCPMOcr MiniCPMV4_6 MiniCPMV4_7
+    Mistral3 Mllama Ovis2 Ovis2_5 QianfanOCR Qwen2VL Qwen2_5_VL Qwen3VL Qwen3VLMoe Qwen3_5
+    Qwen3_5Moe VideoLlama3 VideoLlava VipLlava
+"""
+HYBRIDS, IN_BUCKETS = _classes("Model", _HYBRIDS), _classes("Model", _IN_BUCKETS)
+BODIES = _classes("Model", _BODIES) | HYBRIDS | IN_BUCKETS
+MULTIMODAL = _classes("ForConditionalGeneration", _MULTIMODAL)
 LANGUAGE_HEADS = _classes("ForCausalLM", _CAUSAL) | _classes("ForMaskedLM", _MASKED)
-LANGUAGE_HEADS |= _classes("", _OTHER_HEADS)
+LANGUAGE_HEADS |= _classes("", _OTHER_HEADS) | MULTIMODAL
 
 _NEXT_TOKEN = ("ForCausalLM", "LMHeadModel")
-_EACH_TOKEN = (*_NEXT_TOKEN, "ForMaskedLM", "ForTokenClassification")
+_EACH_TOKEN = (*_NEXT_TOKEN, "ForMaskedLM", "ForTokenClassification", "ForConditionalGeneration")
 _SEQUENCE = "ForSequenceClassification"
 
 
@@ -74,6 +94,11 @@ def options_of(model: Any) -> Any:
 
 
 def body_of(model: Any) -> Any:
+    trunk = trunk_of(model)
+    return trunk._modules.get("language_model", trunk) if is_among(model, MULTIMODAL) else trunk
+
+
+def trunk_of(model: Any) -> Any:
     """A body is its own. Some classes have a `base_model` that is the head model itself."""
     children = (child._modules.get("_orig_mod", child) for child in model.children())
     return next((child for child in children if isinstance(child, PreTrainedModel)), model)
@@ -86,7 +111,8 @@ def is_among(model: Any, names: frozenset[str]) -> bool:
 
 def has_known_task(model: Any) -> bool:
     name = stock_class(model).__name__
-    return name.endswith((*_EACH_TOKEN, _SEQUENCE)) and is_among(model, frozenset([name]))
+    is_plain = name.endswith((*_EACH_TOKEN, _SEQUENCE)) and "Conditional" not in name
+    return is_among(model, frozenset([name]) if is_plain else MULTIMODAL)
 
 
 def has_language_head(module: Any) -> bool:
@@ -108,6 +134,12 @@ def pooled_token(model: Any) -> str | None:
     if stock_class(model).__name__.endswith(_SEQUENCE):
         return "last" if _reads(stock_class(model), "pad_token_id") else "first"
     return None if getattr(body_of(model), "pooler", None) is None else "first"
+
+
+def placeholders_of(config: Any) -> list[int]:
+    """The ids that stand for a part of an image, a video or a sound."""
+    is_placeholder = re.compile(r"(image|video|audio)_token_(id|index)").fullmatch
+    return [v for name, v in vars(config).items() if is_placeholder(name) and v is not None]
 
 
 def is_encoder(body: Any) -> bool:
