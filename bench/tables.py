@@ -114,6 +114,37 @@ def _steps(rows: list[Row]) -> str:
     return table(header, map(cells, rows))
 
 
+def _replays(rows: list[Row]) -> str:
+    def cells(row: Row) -> list[str]:
+        ms, reserved = row["ms"], row["reserved_bytes"]
+        return [
+            row["name"],
+            *(rounded(ms[name]) if name in ms else "" for name in ("stock", "peer", "patched")),
+            rounded(ms["graphs"]),
+            rounded(row["kernel_ms"]["patched"]),
+            f"{row['capture_seconds']:.1f}",
+            f"{reserved['patched'] / 2**30:.1f} → {reserved['graphs'] / 2**30:.1f}",
+        ]
+
+    times = ["Stock, ms", "Compiled", "`skip_padding`", "`cuda_graphs`", "Kernels"]
+    return table(["Case", *times, "Captures, s", "Reserved, GiB"], map(cells, rows))
+
+
+def _families(rows: list[Row]) -> str:
+    def cells(row: Row) -> list[str]:
+        kernels = " → ".join(map(rounded, row["kernel_ms"].values()))
+        return [row["name"], f"{row['needed']:.0%}", step(row, "stock"), step(row, "ours"), kernels]
+
+    return table(["Case", "Needed", "Stock", "Patched", "Kernels, ms"], map(cells, rows))
+
+
+def _prompts(rows: list[Row]) -> str:
+    return table(
+        ["Case", "Without", "With"],
+        ([row["name"], *(step(row, name) for name in row["ms"])] for row in rows),
+    )
+
+
 def _trainer(rows: list[Row]) -> str:
     def cells(row: Row) -> list[str]:
         figures = row["seconds"], row["training_seconds"], row["peak_bytes"] / 2**30
@@ -181,6 +212,9 @@ OF_SUITE: dict[str, Callable[[list[Row]], str]] = {
     **dict.fromkeys(["models", "programs"], _models),
     "lora": _lora,
     **dict.fromkeys(["tokens", "recipes", "graphs"], _steps),
+    "replays": _replays,
+    "families": _families,
+    "prompts": _prompts,
     "trainer": _trainer,
     "edges": _edges,
     "routes": _routes,
