@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 import venv
 from collections import Counter
 from pathlib import Path
@@ -262,6 +263,8 @@ def assert_steady(step, device, warm_up=2):
         gc.collect()
 
     def tensors():
+        # A GPU's autograd thread needs the GIL to let go of a backward pass that has returned.
+        time.sleep(0.1 if device == "cuda" else 0)
         return sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
 
     gc.freeze()  # Each collection would otherwise visit all that the imports have made.

@@ -100,7 +100,7 @@ def _complete(body: Any, packed: Arguments, tokens: PackedTokens, cache: Any) ->
         packed["logits_to_keep"] = None  # Gemma 4 would run its last blocks on those columns alone.
     if verified.is_among(body, verified.HYBRIDS):
         is_whole = cache is not None or tokens.is_for_a_graph
-        packed["seq_idx"] = Rows.for_modules(tokens, body.config.hidden_size, is_whole)
+        packed["seq_idx"] = Rows.for_modules(tokens, body, is_whole)
     if cache is not None:
         packed[caches.NAMES[not verified.takes(body, "cache")]] = caches.Recorder(cache, states)
     elif verified.takes(body, "use_cache"):
@@ -119,7 +119,7 @@ def _run_in_buckets(body: Any, forward: Any, packed: Arguments, tokens: PackedTo
         outputs.append(forward(body, **packed | inputs))
         return outputs[-1].last_hidden_state
 
-    rows = Rows.for_modules(tokens, body.config.hidden_size, tokens.is_for_a_graph)
+    rows = Rows.for_modules(tokens, body, tokens.is_for_a_graph)
     state = rows(mix, *(packed[name][0] for name in names))[None]
     return type(outputs[0]), dict.fromkeys(outputs[0]) | {"last_hidden_state": state}, {}
 

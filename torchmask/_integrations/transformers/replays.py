@@ -29,8 +29,9 @@ _LANES, _GRAPHS_IN_A_LANE, _STATES = 4, 48, 16
 # A capture costs what a few replays save. So captures and new states spend credit, which replays
 # earn, and a model whose state never settles soon stops paying for graphs.
 _CREDIT, _EARNED_BY_A_REPLAY, _EARNED_BY_A_CALL = 48, 1 / 4, 1 / 64
-# Above this many tokens times their width, filling costs enough to halve the buckets' spacing.
-_LARGE = 8e6
+# The buckets' spacing is halved above this many tokens times their width, where filling is costly,
+# and from this many rows, whose total varies so little that it takes few buckets.
+_LARGE, _MANY_ROWS = 8e6, 32
 _FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch", "ignore_index")
 _LAYOUT = operator.attrgetter("requires_grad", "dtype", "shape")
 _SWITCHES: tuple[Callable[[], Any], ...] = (
@@ -159,7 +160,8 @@ def _bucket_for(call: Any) -> buckets.Bucket:
     is_flash = reasons.is_in_16_bits(call.body) and call.body.config._attn_implementation == "sdpa"
     is_flash = is_flash and not verified.is_among(call.body, verified.HYBRIDS | verified.IN_BUCKETS)
     is_large = call.plan.count * call.body.config.hidden_size > _LARGE
-    return buckets.bucket_of(call.plan, 8 if is_large else 4, pads_attention=not is_flash)
+    steps = 8 if is_large or len(call.plan.mask) >= _MANY_ROWS else 4
+    return buckets.bucket_of(call.plan, steps, pads_attention=not is_flash)
 
 
 def _replay(

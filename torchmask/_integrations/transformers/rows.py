@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from torchmask._integrations.transfers import parts_of, to_device
-from torchmask._integrations.transformers import plan
+from torchmask._integrations.transformers import plan, verified
 from torchmask._integrations.transformers.tokens import PackedTokens, reused, take_rows
 from torchmask._runtime.loading import find_operator
 
-# A bucket must spare this many cells on the CPU, or this many times their width on a GPU, where it
-# costs a launch for each op of the mixer.
-_LEAST_ON_CPU, _LEAST_ON_GPU = 48, 1e6
+# A bucket must spare this many cells on the CPU. On a GPU it costs a launch for each op of the
+# mixer, so it must spare this many cells times their width, and more for the many ops of a scan.
+_LEAST_ON_CPU, _LEAST_ON_GPU, _LEAST_FOR_A_SCAN = 48, 3e6, 2e7
 
 
 class Rows:
@@ -54,10 +54,13 @@ class Rows:
         return cls(tokens, mask, plan.buckets(tokens.plan.mask, _LEAST_ON_CPU) if can_slice else [])
 
     @classmethod
-    def for_modules(cls, tokens: PackedTokens, width: int, is_whole: bool) -> "Rows":
+    def for_modules(cls, tokens: PackedTokens, body: Any, is_whole: bool) -> "Rows":
         """Their rows start at column 0, since padding on the left can move a recurrent state."""
         from_the_start = np.logical_or.accumulate(tokens.plan.mask[:, ::-1], 1)[:, ::-1]
-        least = _LEAST_ON_GPU / width if tokens.mask.is_cuda else _LEAST_ON_CPU
+        convolves = "conv" in (getattr(body.config, "layer_types", None) or ())
+        scans = verified.is_among(body, verified.HYBRIDS) and not convolves
+        least = (_LEAST_FOR_A_SCAN if scans else _LEAST_ON_GPU) / body.config.hidden_size
+        least = least if tokens.mask.is_cuda else _LEAST_ON_CPU
         least = 1 if find_operator("_ignores_thresholds")() else least
         return cls(tokens, tokens.mask, [] if is_whole else plan.buckets(from_the_start, least))
 
