@@ -105,10 +105,10 @@ _SETUPS: dict[str, Callable[[], Setup]] = {
 }
 
 
-def compile_layers(model: torch.nn.Module) -> None:
+def compile_layers(model: torch.nn.Module, dynamic: bool | None = False) -> None:
     for module in model.modules():
         if type(module).__name__ in ("LlamaDecoderLayer", "GPT2Block", "BertLayer"):
-            module.compile(dynamic=False)
+            module.compile(dynamic=dynamic)
 
 
 def _compile_whole(model: torch.nn.Module) -> None:

@@ -131,7 +131,7 @@ def compare(setup: Setup, compiles: bool) -> Row:
     options = {"skip_ignored_labels": is_causal, "share_prefixes": setup.rows.group > 1}
     tm.patch(model, skip_padding=True, **options)
     if setup.compiles_blocks:
-        models.compile_layers(model)
+        models.compile_layers(model, dynamic=None)
     run("patched", model, steps[:_BEFORE], timed)
     tm.patch(model, cuda_graphs=True, **options)
     with _seconds_in_captures() as seconds:

@@ -28,7 +28,7 @@ _SIZES: dict[str, tuple[Callable[[], Any], int, int]] = {
 
 def _train(device: str, launcher: list[str], sampling: str, small_batch: int = 0) -> Row:
     config, examples, batch = _SIZES[device]
-    examples, batch = (examples // 4, small_batch) if small_batch else (examples, batch)
+    examples, batch = (examples // 2, small_batch) if small_batch else (examples, batch)
     with tempfile.TemporaryDirectory() as folder:
         config().save_pretrained(folder)
         options = {"device": device, "sampling": sampling, "examples": examples, "batch": batch}

@@ -49,6 +49,10 @@ assert "replayed" in tm.report(), tm.report()
 """
 
 FLA = """
+from triton.runtime.autotuner import Autotuner
+
+prune = Autotuner.prune_configs  # Tuning every kernel would take many minutes.
+Autotuner.prune_configs = lambda self, arguments: prune(self, arguments)[:1]
 models = with_and_without(model_named("Qwen3_5ForCausalLM", "cuda"))
 with torch.autocast("cuda", torch.bfloat16), torch.profiler.profile() as profile:
     for layout in ("prefixes", "holes", "left"):
