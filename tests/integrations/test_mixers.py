@@ -62,6 +62,11 @@ def test_a_hybrid_runs_each_token_once(device, name, layout):
     ]
 
 
+def test_a_body_that_runs_in_buckets_shares_nothing():
+    models = with_and_without(mixing("FalconForCausalLM", "cpu"))
+    assert compare(*models, padded_batch(["abcdefgh", "abcdxy.."]))[0] == [14]
+
+
 def test_a_hybrid_shares_only_tokens_in_the_same_column(device):
     batch = padded_batch(["abcdef..", "..abcdeg"], device)
     counted = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)

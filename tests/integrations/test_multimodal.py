@@ -1,9 +1,19 @@
 """Multimodal models are packed at their text model, after the images are merged."""
 
+from types import MethodType
+
 import pytest
 import torch
 import transformers
-from packed_models import assert_same_cache, compare, inputs_of, real_tokens, with_and_without
+from packed_models import (
+    assert_like_stock,
+    assert_same_cache,
+    compare,
+    inputs_of,
+    loss_and_gradients,
+    real_tokens,
+    with_and_without,
+)
 from support import assert_same, calls_reported
 from tiny_models import exact_model, padded_batch, tiny_config, tokens_run
 
@@ -105,6 +115,29 @@ def test_generation_goes_on_from_a_packed_prompt(device, family):
     with tokens_run() as counts:
         assert_same(*(each.generate(**batch, **options) for each in models))
     assert len(counts) == 1
+
+
+@pytest.mark.parametrize("family", ["Llava", "Qwen3_5", "Gemma3"])
+@pytest.mark.parametrize(
+    ("name", "value", "tokens"), [("input_ids", 9, 13), ("attention_mask", 0, 12)]
+)
+def test_a_replaced_forward_may_change_the_inputs(device, family, name, value, tokens):
+    def changing(model, **batch):
+        batch[name] = batch[name].clone()
+        batch[name][1, 1] = value
+        return stock_forward(model, **batch)
+
+    model, batch = multimodal(family, device), padded_batch(["abcdefgh", "abcdxy.."], device)
+    stock_forward, model.forward = type(model).forward, MethodType(changing, model)
+    batch["labels"][1, 2] = -100
+    if family == "Gemma3":
+        batch["token_type_ids"] = torch.zeros_like(batch["input_ids"])
+    results = []
+    with tokens_run() as counts:
+        for each in with_and_without(model):
+            results.append(loss_and_gradients(each, **batch)[0])
+    assert_like_stock(*results, 5e-4)
+    assert counts == [tokens]
 
 
 def test_a_hook_on_the_trunk_sees_every_position():

@@ -31,6 +31,7 @@ _ACROSS_A_DIM = (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.Softmax2d, nn.GLU, nn
 # Under `cast_lm_head_to_fp32`, TRL installs a `forward` and a hook from here, which only cast.
 _GRPO_IN_FLOAT32 = "trl.trainer.grpo_trainer.GRPOTrainer.__init__.<locals>._cast_lm_head_to_fp32."
 _HOOKS = (
+    "torchmask._integrations.transformers.calls.",
     *("torch.distributed.fsdp.", "torch.utils.module_tracker."),
     "transformers.utils.output_capturing.",
     "transformers.modeling_utils.PreTrainedModel.enable_input_require_grads.",
