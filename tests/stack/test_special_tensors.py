@@ -87,6 +87,7 @@ CALLS = {
 NOT_OPS = {
     "enable",
     "disable",
+    "report",
     "route_counts",
     "load_ops",
     "nn",
