@@ -397,6 +397,20 @@ def test_a_model_that_cannot_be_captured(name, options, reason):
             assert_like_stock(*(loss_and_gradients(m, **batch)[0] for m in (model, stock)), 3e-4)
 
 
+def test_the_collector_frees_no_graphs_during_a_capture():
+    model, _ = graphed_and_stock(tiny_model("LlamaForCausalLM", "cuda"))
+    batch, begin, was_enabled = random_batch(4, 20), torch.cuda.CUDAGraph.capture_begin, []
+
+    def watched(*args, **kwargs):
+        was_enabled.append(gc.isenabled())
+        begin(*args, **kwargs)
+
+    with mock.patch.object(torch.cuda.CUDAGraph, "capture_begin", watched):
+        for _ in range(2):
+            model(**batch).loss.backward()
+    assert (was_enabled, gc.isenabled()) == ([False, False], True)
+
+
 def test_a_state_that_never_settles_is_not_captured():
     model, _ = graphed_and_stock(model_named(LLAMA, "cuda").eval())
     batch = random_batch(2, 8)

@@ -7,6 +7,7 @@ replay to its backward one, and all that it hands out is a copy.
 
 import contextlib
 import functools
+import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -215,7 +216,9 @@ def _as_in_a_capture(owners: Sequence[Any], device: Any) -> Iterator[dict[Any, A
     stream.wait_stream(current)
     # cuBLAS must take its scratch from the pool, since other code may free what it keeps elsewhere.
     torch._C._cuda_clearCublasWorkspaces()
+    resume_collection = gc.enable if gc.isenabled() else gc.disable
     try:
+        gc.disable()  # To free another model's graphs would spoil the capture.
         for table, name, parameter in places:
             table[name] = stand_ins[parameter]
         # A weight that autocast had cached would be cast once, and never again at a replay.
@@ -227,6 +230,7 @@ def _as_in_a_capture(owners: Sequence[Any], device: Any) -> Iterator[dict[Any, A
         ):
             yield stand_ins
     finally:
+        resume_collection()
         for table, name, parameter in places:
             table[name] = parameter
         torch._C._cuda_clearCublasWorkspaces()
