@@ -87,7 +87,7 @@ class Call:
         self._is_replaced = is_replaced  # Then a trainer's `forward` is running, not the class's.
         self._has_labels = model is not self.body and arguments.get("labels") is not None
         # What a multimodal model's trunk was given. The class's own `forward` passes its inputs on.
-        self._of_trunk: Any = None if is_replaced else arguments
+        self._trunk_arguments: Any = None if is_replaced else arguments
         self._verdicts: dict[Any, Verdict] = {}
         self._on_host: dict[torch.Tensor, Any] = {}
 
@@ -96,7 +96,9 @@ class Call:
         with contextlib.ExitStack() as stack:
             stack.callback(_running.reset, _running.set(self))
             if self._is_replaced and (trunk := verified.trunk_of(self.model)) is not self.body:
-                stack.enter_context(trunk.register_forward_pre_hook(self._see, with_kwargs=True))
+                stack.enter_context(
+                    trunk.register_forward_pre_hook(self._record_trunk_arguments, with_kwargs=True)
+                )
             output = forward()
         if self.is_unchecked and isinstance(self.arguments.get("logits_to_keep", 0), int):
             for logits in tree_leaves(output):  # They may be those of the last few columns.
@@ -104,11 +106,10 @@ class Call:
                     readers.check_gradient_of(logits, self.plan.mask[:, -logits.shape[1] :])
         return output
 
-    def _see(self, trunk: Any, args: Any, kwargs: Arguments) -> None:
+    def _record_trunk_arguments(self, trunk: Any, args: Any, kwargs: Arguments) -> None:
         """A replaced `forward` may change the ids or the mask before the trunk gets them."""
         if _running.get() is self:
-            names = verified.positional_names(stock_class(trunk))
-            self._of_trunk = dict(zip(names, args, strict=False)) | kwargs
+            self._trunk_arguments = verified.by_name(stock_class(trunk), args, kwargs)
 
     @torch.compiler.disable
     def skips_labels(self, forward: Any) -> bool:
@@ -129,7 +130,7 @@ class Call:
         if type(given := main_input(arguments)) is torch.Tensor:
             tally.positions["given"] += int(given.shape[:2].numel())
         is_packed = not self.declines("blocks", self._plan_unless(arguments))
-        self._of_trunk = None  # It held for this call of the body alone.
+        self._trunk_arguments = None  # It held for this call of the body alone.
         if is_packed:
             tally.positions["skipped"] += max(self.plan.mask.size - self.plan.count, 0)
         scratch_of(self.body)["was packed"] = is_packed
@@ -154,10 +155,10 @@ class Call:
             isinstance(arguments.get("attention_mask"), dict),
         )
         is_multimodal = verified.is_among(model, verified.MULTIMODAL)
-        if has_masks and not (is_multimodal and self._of_trunk):
+        if has_masks and not (is_multimodal and self._trunk_arguments):
             yield "it is given a mask for each kind of layer, and not through its language head"
         if has_masks:  # The trunk has made them from the mask that it was given.
-            arguments = arguments | {"attention_mask": self._of_trunk.get("attention_mask")}
+            arguments = arguments | {"attention_mask": self._trunk_arguments.get("attention_mask")}
         yield from reasons.against_call(body, arguments)
         with_labels = self._has_labels and verified.labels_each_token(model)
         yield from reasons.against_labels(self.arguments, given) if with_labels else ()
@@ -193,18 +194,18 @@ class Call:
 
     def _ids_of_the_trunk(self, embeddings: Any) -> Arguments:
         """A multimodal model's body gets only embeddings, which the trunk has made from ids."""
-        if not (verified.is_among(self.model, verified.MULTIMODAL) and self._of_trunk):
+        if not (verified.is_among(self.model, verified.MULTIMODAL) and self._trunk_arguments):
             return {}
-        ids = self._of_trunk.get("input_ids")
-        is_source = type(ids) is torch.Tensor and self._of_trunk.get("inputs_embeds") is None
+        ids = self._trunk_arguments.get("input_ids")
+        is_source = type(ids) is torch.Tensor and self._trunk_arguments.get("inputs_embeds") is None
         return {"input_ids": ids} if is_source and ids.shape == embeddings.shape[:2] else {}
 
     def _has_media(self) -> bool:
         """Whether the trunk may have been given anything but text. Token types of 0 are text."""
-        if self._of_trunk is None:
+        if self._trunk_arguments is None:
             return True
         known = (*IDS[:2], "attention_mask", *labels.NAMES, "num_items_in_batch", *caches.NAMES)
-        given = {n: v for n, v in self._of_trunk.items() if n not in known and v is not None}
+        given = {n: v for n, v in self._trunk_arguments.items() if n not in known and v is not None}
         types = [given.pop(name) for name in list(given) if name.endswith("token_type_ids")]
         has_more = any(not isinstance(value, int | str | bool) for value in given.values())
         return has_more or any(each.any() for each in types)

@@ -17,9 +17,8 @@ from torchmask._integrations.classes import is_watched
 from torchmask._integrations.transfers import parts_of, to_device
 from torchmask._integrations.transformers import verified
 from torchmask._integrations.transformers.known_code import is_ligers
+from torchmask._integrations.transformers.packing import Arguments
 from torchmask._ops.take import take
-
-Arguments = dict[str, Any]
 
 NAMES = ("labels", "shift_labels")
 IGNORED = -100

@@ -117,12 +117,12 @@ def _wrap_replacement(model: Any) -> None:
     replacement = verified.replacement_of(model)
     if not replacement or replacement in _wrappers or not options_of(model):
         return
-    names = verified.positional_names(stock_class(model))
+    stock = stock_class(model)
 
     @functools.wraps(replacement)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(replacement, self, *args, **kwargs)
-        arguments = dict(zip(names, args, strict=False)) | kwargs
+        arguments = verified.by_name(stock, args, kwargs)
         if not _serves(self, arguments):
             return call()
         if is_ligers(replacement) and len(args) < 3:  # Its later parameters are in another order.
@@ -135,11 +135,9 @@ def _wrap_replacement(model: Any) -> None:
 
 @functools.cache
 def _patched_class(stock: Any) -> type:
-    names = verified.positional_names(stock)
-
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        arguments = dict(zip(names, args, strict=False)) | kwargs
+        arguments = verified.by_name(stock, args, kwargs)
         is_malformed = len(arguments) != len(args) + len(kwargs)  # Stock will raise a TypeError.
         if is_malformed or not _serves(self, arguments):
             return stock.forward(self, *args, **kwargs)

@@ -28,6 +28,11 @@ def main_input(arguments: Arguments) -> Any:
     return arguments.get("inputs_embeds") if ids is None else ids
 
 
+def needs_positions(body: Any, inputs: Arguments) -> bool:
+    """A body that runs in buckets gets rows, so it still numbers their positions itself."""
+    return "position_ids" not in inputs and not verified.is_among(body, verified.IN_BUCKETS)
+
+
 def inputs_of(body: Any, arguments: Arguments) -> Arguments:
     names = [name for name in INPUTS if verified.takes(body, name)]
     inputs = {name: arguments[name] for name in names if arguments.get(name) is not None}
@@ -35,7 +40,7 @@ def inputs_of(body: Any, arguments: Arguments) -> Arguments:
     embeddings = body._modules.get("embeddings")
     source = "inputs_embeds" if "inputs_embeds" in inputs else "input_ids"
     derive = getattr(type(embeddings), f"create_position_ids_from_{source}", None)
-    if derive and "position_ids" not in inputs and not verified.is_among(body, verified.IN_BUCKETS):
+    if derive and needs_positions(body, inputs):
         inputs["position_ids"] = derive(inputs[source], embeddings.padding_idx)
     return inputs
 
@@ -50,7 +55,7 @@ def run(body: Any, forward: Any, arguments: Arguments, inputs: Arguments, plan: 
 def _pack(body: Any, arguments: Arguments, inputs: Arguments, plan: Plan) -> Any:
     tokens = PackedTokens(plan, to_device(plan.arrays(), main_input(inputs).device))
     packed = without_inputs(arguments) | pack_inputs(tokens, inputs)
-    if "position_ids" not in inputs and not verified.is_among(body, verified.IN_BUCKETS):
+    if needs_positions(body, inputs):
         packed["position_ids"] = (tokens.positions % tokens.shape[1]).long()[None]
     if isinstance(masks := arguments.get("attention_mask"), dict):  # Gemma's images see both ways.
         made = {kind: lambda mask=mask: mask for kind, mask in masks.items()}

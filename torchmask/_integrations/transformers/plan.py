@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Integers = NDArray[np.int32]
-Bucket = tuple[NDArray[np.intp], slice]  # Some rows, and some columns.
+RowBucket = tuple[NDArray[np.intp], slice]  # Some rows, and some columns.
 
 
 class Plan(NamedTuple):
@@ -107,7 +107,7 @@ def has_holes(mask: NDArray[np.bool_]) -> bool:
     return bool(stretches > np.count_nonzero(mask.any(1)))
 
 
-def buckets(mask: NDArray[np.bool_], least: float) -> list[Bucket]:
+def buckets(mask: NDArray[np.bool_], least: float) -> list[RowBucket]:
     """Sets of rows of about one length, each with the columns that hold its real positions.
 
     A set is cut in two where that spares the most cells, for as long as it spares `least`.

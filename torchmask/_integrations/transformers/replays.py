@@ -126,7 +126,7 @@ def run(call: Any, forward: Any, arguments: Arguments) -> Any:
     # The ids are on the host already, so one upload brings a replay all that it needs.
     positions = buckets.padded(plan.position_of_token, bucket.tokens)
     ids = {name: call.host[name] for name in IDS if getattr(call.inputs.get(name), "ndim", 0) == 2}
-    if "position_ids" not in call.inputs and not verified.is_among(body, verified.IN_BUCKETS):
+    if packing.needs_positions(body, call.inputs):
         ids["position_ids"] = np.arange(columns)
     on_device = {name: each for name, each in call.inputs.items() if name not in ids}
     packed = [np.broadcast_to(each, (rows, columns)).ravel()[positions] for each in ids.values()]

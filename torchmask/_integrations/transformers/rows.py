@@ -24,7 +24,7 @@ _LEAST_ON_CPU, _LEAST_ON_GPU, _LEAST_FOR_A_SCAN = 48, 3e6, 2e7
 class Rows:
     """Pads each row only to the length of others like it. A cell is a position in some bucket."""
 
-    def __init__(self, tokens: PackedTokens, mask: Any, buckets: list[plan.Bucket]) -> None:
+    def __init__(self, tokens: PackedTokens, mask: Any, buckets: list[plan.RowBucket]) -> None:
         """`mask` is the mixer's own, for the whole batch. With no buckets, it gets that batch."""
         self._tokens, self._mask, self._masks = tokens, mask, []
         tokens.prepare_to_pad()

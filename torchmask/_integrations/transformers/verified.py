@@ -99,7 +99,8 @@ def body_of(model: Any) -> Any:
 
 
 def trunk_of(model: Any) -> Any:
-    """A body is its own. Some classes have a `base_model` that is the head model itself."""
+    """A head model without its head. That is its body, but for a multimodal model, whose trunk
+    holds the vision tower and the body. Some classes have a `base_model` that is the model."""
     children = (child._modules.get("_orig_mod", child) for child in model.children())
     return next((child for child in children if isinstance(child, PreTrainedModel)), model)
 
@@ -157,6 +158,11 @@ def replacement_of(model: Any) -> Any:
     is_method = isinstance(forward, MethodType) and forward.__self__ is model
     is_replaced = is_method and forward.__func__ is not type(model).forward
     return forward.__func__ if is_replaced and body_of(model) is not model else None
+
+
+def by_name(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of that class's `forward`."""
+    return dict(zip(positional_names(kind), args, strict=False)) | kwargs
 
 
 @functools.cache
