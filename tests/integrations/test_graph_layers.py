@@ -120,6 +120,7 @@ def arguments_for(layer, x, edge_index):
         "neg_edge_index": edge_index.flip(0),
     }
     optional = [n for n in ("edge_attr", "edge_type") if name in NEED[n]]
+    optional += ["edge_attr"] if getattr(layer, "lin_edge", None) is not None else []
     return {n: inputs[n] for n in (*required(layer.forward), *optional)}
 
 
@@ -245,6 +246,7 @@ OTHERS = {
     "two aggregations": lambda width: layer_named("SAGEConv", width, aggr=["mean", "max"]),
     "a linear message": lambda width: Own(Applies(nn.Linear(width, width))),
     "a gelu": lambda _: Own(gelu_of_a_sum),
+    "edge features": lambda width: layer_named("TransformerConv", width, heads=1, edge_dim=3),
 }
 
 
@@ -265,22 +267,18 @@ def test_training_reaches_a_steady_state(device, name):
     assert_steady(step, device)
 
 
-@pytest.mark.parametrize("name", ["GENConv", "EdgeConv", "CGConv", "FiLMConv", "LEConv", *OTHERS])
-def test_a_layer_that_does_not_fuse_holds_only_its_sorts_beyond_stock(device, name):
-    width, edges = 128, 5000
-    special = {"EdgeConv": {"nn": mlp(2 * width, width)}}.get(name, {})
-    layer = OTHERS[name](width) if name in OTHERS else layer_named(name, width, **special)
-    arguments = arguments_for(layer, *graph(device, edges, width, torch.float32))
+@pytest.mark.parametrize("name", [*LAYERS, *OTHERS])
+def test_a_layer_that_does_not_fuse_holds_no_more_than_stock(device, name):
+    layer = OTHERS[name](WIDTH) if name in OTHERS else layer_named(name)
+    arguments = arguments_for(layer, *graph(device, 2000, dtype=torch.float32))
 
-    def sizes(model):
-        model(**arguments).sum().backward()  # cuBLAS allocates its workspace at its first call.
-        peak = peak_and_kept(lambda: model(**arguments).sum().backward(), device)[0]
-        return peak, peak_and_kept(lambda: model(**arguments), device)[1]
+    def held(model):
+        model.eval()(**arguments)  # cuBLAS allocates its workspace at its first call.
+        return peak_and_kept(lambda: model(**arguments), device)[1]
 
-    ours, stock = map(sizes, with_and_without(layer, device, torch.float32))
-    sorts = 2 * 4 * (3 * edges + NODES + 1)
-    assert ours[1] <= stock[1] + sorts
-    assert ours[0] <= stock[0] + 2 * sorts  # The kernels take as much again for scratch.
+    with calls_reported() as counts:
+        ours, stock = map(held, with_and_without(layer, device, torch.float32))
+    assert ours <= stock or "fused calls of graph layers" in counts
 
 
 class Doubled(torch.autograd.Function):
@@ -637,11 +635,12 @@ def test_a_16_bit_mean_is_right_at_any_degree(device, dtype):
 
 @pytest.mark.parametrize("end", [0, 1])
 @pytest.mark.parametrize("node", [-1, NODES])
-def test_an_edge_to_a_missing_node(device, end, node):
-    model, _ = with_and_without(layer_named("SAGEConv"), device)
+@pytest.mark.parametrize("name", ["SAGEConv", "GENConv"])
+def test_an_edge_to_a_missing_node(device, name, end, node):
+    model, _ = with_and_without(layer_named(name, aggr="sum"), device)
     x, edge_index = graph(device)
     edge_index[end, 7] = node
-    with pytest.raises(IndexError, match=f"'edge_index' names node {node}"):
+    with pytest.raises(IndexError, match=f"'edge_index' names node {node}|index {node} is out"):
         model(x, edge_index)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from torch_geometric.nn import aggr
 
 from torchmask._integrations import tally
@@ -18,8 +19,8 @@ from torchmask._integrations.geometric.edge_rows import EdgeRows, Gathered, is_p
 from torchmask._integrations.geometric.messages import is_stock
 from torchmask._integrations.geometric.sorts import End, Sorts
 from torchmask._integrations.origins import is_traced
-from torchmask._ops.aggregate import aggregate
 from torchmask._ops.edges import segment_softmax
+from torchmask._ops.take import take
 from torchmask._runtime.dispatch import bare_operator
 
 _KINDS = (aggr.SumAggregation, aggr.MeanAggregation, aggr.MaxAggregation, aggr.MinAggregation)
@@ -46,9 +47,9 @@ def run(layer: Any, entry: str, /, *args: Any, **kwargs: Any) -> Any:
         result = method(layer, *args, **kwargs)
     finally:
         current.reset(outer)
-    if call is None or not call.sorts.checked:
+    if call is None or not (call.sorts.checked or call.sorts.has_unsorted):
         tally.count_stock("graph layers", reason or "no kernel takes their shapes or dtypes")
-    elif call.sorts.widest_gather > _SHORT_ROW:
+    elif call.sorts.has_unsorted:
         tally.count("ran", "of graph layers with a faster gather and sum, but not fused")
     else:
         tally.count("fused", "of graph layers")
@@ -86,14 +87,23 @@ class FusedCall:
     def __init__(self, layer: Any, entry: str, arguments: tuple[Any, ...]) -> None:
         self.layer, self.sorts = layer, Sorts()
         self._defers = messages.takes_stand_ins(layer, entry, arguments)
+        # Scores are gathered by the sorts only where fused features will need those anyway.
+        self._sorts_scores = (
+            self._defers and any(map(_has_features, tree_leaves(arguments)))
+            if entry == "propagate"
+            else messages.takes_stand_ins(layer, "propagate", arguments)
+        )
 
     def _index_select(self, stock: Any, src: Tensor, index: Tensor) -> Any:
         if not (is_stock(stock) and _has_rows_for(src, index, self.layer.node_dim)):
             return stock(src, index)
+        end = End(index, len(src))
+        if self._sorts_scores and not _has_features(src):
+            return self.sorts.use(lambda groups: take(src, groups, 0), end)
         # A fused call may copy the nodes, so it saves nothing if they outnumber the edges.
-        if self._defers and math.prod(src.shape[1:]) > _SHORT_ROW and len(src) <= len(index):
-            return Gathered(self.sorts, src, End(index, len(src)))
-        return self.sorts.gather(src, End(index, len(src)))
+        if self._defers and _has_features(src) and len(src) <= len(index):
+            return Gathered(self.sorts, src, end)
+        return self.sorts.gather_unsorted(src, end)
 
     def message(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         """In torch-geometric's own code, the name `softmax` means ours during this call."""
@@ -110,7 +120,8 @@ class FusedCall:
     def _softmax(
         self, stock: Any, src: Any, index: Any, ptr: Any = None, num_nodes: Any = None, dim: int = 0
     ) -> Any:
-        if not (num_nodes and ptr is None and _has_rows_for(src, index, dim)):
+        is_served = num_nodes and ptr is None and _has_rows_for(src, index, dim)
+        if not (is_served and self.sorts.checked):
             return stock(src, index, ptr, num_nodes, dim)
         kernel = functools.partial(segment_softmax, edge_rows.widened_by_autocast(src))
         result, kind = self.sorts.use(kernel, End(index, num_nodes)), self.layer._torchmask_stock
@@ -133,7 +144,11 @@ class FusedCall:
             return stock(inputs.evaluate() if is_deferred else inputs, *args, **kwargs)
         if is_deferred:
             return inputs.aggregate(end, reduce)
-        return self.sorts.use(lambda groups: aggregate(inputs, groups, reduce), end)
+        return self.sorts.reduce_unsorted(inputs, end, reduce)
+
+
+def _has_features(rows: Any) -> bool:
+    return is_plain(rows) and rows.is_floating_point() and math.prod(rows.shape[1:]) > _SHORT_ROW
 
 
 def _has_rows_for(rows: Any, index: Any, dim: int) -> bool:

@@ -83,7 +83,7 @@ class EdgeRows:
             ):
                 return self.sorts.use(functools.partial(aggregate_relu, x.nodes, e), targets, x.end)
         values = self.evaluate() if weights is None else self.evaluate() * weights
-        return self.sorts.use(lambda groups: aggregate(values, groups, reduce), targets)
+        return self.sorts.reduce_unsorted(values, targets, reduce)
 
     def size(self, dim: int) -> Any:
         return self.shape[dim]
@@ -129,7 +129,7 @@ class Gathered(EdgeRows):
     def __init__(self, sorts: Sorts, nodes: Tensor, end: End) -> None:
         self.function, self.sorts, self.nodes, self.end = None, sorts, nodes, end
         self.shape = torch.Size([len(end.ids), *nodes.shape[1:]])
-        self.evaluate = functools.cache(functools.partial(sorts.gather, nodes, end))  # type: ignore[method-assign]
+        self.evaluate = functools.cache(lambda: sorts.gather_unsorted(nodes, end))  # type: ignore[method-assign]
 
     def aggregate(self, targets: End, reduce: Reduce, weights: Tensor | None = None) -> Any:
         x = self.nodes if weights is None else self.nodes.to(torch.result_type(self.nodes, weights))

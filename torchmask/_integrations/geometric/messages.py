@@ -39,7 +39,10 @@ def takes_stand_ins(layer: Any, entry: str, arguments: tuple[Any, ...]) -> bool:
     """For a call of `entry`, which is `propagate` or `edge_updater`."""
 
     def method(name: str) -> Any:
-        return function_in(vars(layer).get(name) or getattr(layer._torchmask_stock, name, None))
+        own = function_in(vars(layer).get(name))
+        if own and not module_of(own).startswith("torchmask."):  # An explainer leaves ours there.
+            return own
+        return function_in(getattr(layer._torchmask_stock, name, None))
 
     function = method("message" if entry == "propagate" else "edge_update")
     if not isinstance(function, FunctionType):
@@ -51,6 +54,7 @@ def takes_stand_ins(layer: Any, entry: str, arguments: tuple[Any, ...]) -> bool:
         (all(map(is_stock, helpers)) if is_listed else _only_multiplies(function.__code__))
         and all(is_stock(method(name)) for name in _CARRIERS + (() if is_generated else (entry,)))
         and is_default_aggregate(method("aggregate"))
+        and getattr(layer, "attention_type", None) != "MX"  # SuperGAT's then needs the tensor.
         and not any(n.endswith(("_i", "_j")) for n in layer.inspector.get_param_names("update"))
         and not (layer._propagate_forward_pre_hooks or layer._edge_update_forward_pre_hooks)
         and all(is_plain(a) or isinstance(a, int | float | None) for a in tree_leaves(arguments))

@@ -4,7 +4,6 @@ An index can change without its version changing, so only its contents decide. A
 weakly: it lasts while autograd's graph needs it.
 """
 
-import math
 import weakref
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -14,8 +13,10 @@ from torch import Tensor
 
 from torchmask._integrations.checkpoints import saved_tensor_hooks
 from torchmask._integrations.transfers import start_to_host
+from torchmask._ops.aggregate import Reduce
 from torchmask._ops.groups import Groups
-from torchmask._ops.take import take
+from torchmask._ops.scatter import scatter_reduce
+from torchmask._ops.take import index_select
 
 _recent: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
 
@@ -30,11 +31,20 @@ class Sorts:
 
     def __init__(self) -> None:
         self.checked: dict[Hashable, tuple[End, Groups]] = {}
-        self.widest_gather = 0
+        self.has_unsorted = False
 
-    def gather(self, nodes: Tensor, end: End) -> Tensor:
-        self.widest_gather = max(self.widest_gather, math.prod(nodes.shape[1:]))
-        return self.use(lambda groups: take(nodes, groups, 0), end)
+    # Autograd would hold a sort, at 12 bytes an edge. That pays only where it spares a tensor of
+    # edges by features, so these two, which make or take such a tensor, save just the index.
+
+    def gather_unsorted(self, nodes: Tensor, end: End) -> Tensor:
+        self.has_unsorted = True
+        return index_select(nodes, 0, end.ids)
+
+    def reduce_unsorted(self, rows: Tensor, end: End, reduce: Reduce) -> Tensor:
+        self.has_unsorted = True
+        zeros = rows.new_zeros(()).expand(end.nodes, *rows.shape[1:])
+        index = end.ids.view(-1, *[1] * (rows.dim() - 1)).expand_as(rows)
+        return scatter_reduce(zeros, 0, index, rows, reduce, include_self=False)
 
     def use(self, kernel: Callable[..., Tensor], *ends: End) -> Tensor:
         """Calls a pure function with a `Groups` for each end.
