@@ -30,6 +30,7 @@ _PICKLED = {
     "_LoraLinear": "peft.lora",
     "_LoraLinear4bit": "peft.bnb",
     "_LoraLinear8bit": "peft.bnb",
+    "_new_dropout": "dropouts",
     "_new_graph_layer": "geometric.layers",
     "_new_language_model": "transformers.models",
     "_new_mixer": "transformers.mixers",

@@ -53,7 +53,7 @@ def test_a_patched_dropout_draws_the_mask_of_torchmasks_module(device, name):
     tm.patch(module)
     stored = pickle.dumps(module)
     assert b"torchmask._" not in stored
-    for each in (module, copy.deepcopy(module), pickle.loads(stored)):
+    for each in (module, copy.copy(module), copy.deepcopy(module), pickle.loads(stored)):
         torch.manual_seed(1)
         expected = getattr(tm.nn, name)(0.3)(x)
         torch.manual_seed(1)
