@@ -517,3 +517,33 @@ def test_memory_is_flat_over_batches_of_every_size():
     assert replayed(counts) > 2500
     assert sizes[2][0] == sizes[1][0]
     assert sizes[2][1] <= 1.05 * sizes[1][1]
+
+
+def test_a_capture_leaves_the_memory_of_a_users_own_graph():
+    x, stream, graph = torch.randn(64, 4096).cuda(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        expected = x @ x.T  # cuBLAS's scratch for this stream now lies outside the graph's pool.
+    with torch.cuda.graph(graph, stream=stream):
+        result = x @ x.T
+
+    def in_use():
+        segments = torch.cuda.memory_snapshot()
+        return sum(s["allocated_size"] for s in segments if s["stream"] == stream.cuda_stream)
+
+    before = in_use()
+    compare(*graphed_and_stock(model_named(LLAMA, "cuda")), random_batch(4, 20))
+    graph.replay()
+    assert in_use() >= before > 2**20
+    assert_close(result, expected)
+
+
+def test_a_graph_keeps_its_scratch_when_torch_frees_that_of_cublas():
+    (model, stock), batch = graphed_and_stock(model_named(LLAMA, "cuda")), random_batch(4, 20)
+    compare(model, stock, batch)
+    pool = cuda_graphs._shared(batch["input_ids"].device)._scratch_pool
+    scratch = [(segment["address"], segment["total_size"]) for segment in pool.snapshot()]
+    torch._C._cuda_clearCublasWorkspaces()  # As Inductor does.
+    torch.cuda.empty_cache()
+    assert scratch
+    assert [(segment["address"], segment["total_size"]) for segment in pool.snapshot()] == scratch
+    compare(model, stock, batch)

@@ -8,6 +8,7 @@ replay to its backward one, and all that it hands out is a copy.
 import contextlib
 import functools
 import gc
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -26,12 +27,35 @@ class Lane:
         self.graphs: dict[Any, Graph] = {}
         self.pool = torch.cuda.graph_pool_handle()
         self.holder: Callable[[], Any] = lambda: None  # A weak reference to the pass that waits.
-        self._stream = torch.cuda.current_stream(device)
 
-    def follow_current_stream(self) -> None:
-        if (current := torch.cuda.current_stream(self.device)) != self._stream:
-            current.wait_stream(self._stream)
-            self._stream = current
+
+class _Shared:
+    """What all graphs on a device share: the stream that captures them, and its cuBLAS scratch."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._lock = device, threading.RLock()
+        self.side_stream = torch.cuda.Stream(device)  # A pool gives its blocks to just one stream.
+        self._last_stream, self._scratch_pool = self.side_stream, torch.cuda.MemPool()
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """The work inside runs after that of the last turn, on whichever stream that was."""
+        with self._lock:
+            if (current := torch.cuda.current_stream(self.device)) != self._last_stream:
+                current.wait_stream(self._last_stream)
+                self._last_stream = current
+            yield
+
+    def make_scratch(self) -> None:
+        """torch may free cuBLAS's scratch at any time, though a graph has its address. So it is
+        made in a pool that lasts, and that holds nothing else."""
+        x, result = torch.zeros(2, 16, 16, dtype=torch.float16, device=self.device)
+        with torch.cuda.use_mem_pool(self._scratch_pool, self.device):
+            torch.mm(x, x, out=result)
+            torch.addmm(x[0], x, x, out=result)  # cuBLASLt may have scratch of its own.
+
+
+_shared = functools.cache(_Shared)
 
 
 class Graph:
@@ -49,9 +73,8 @@ def warm_up(
 ) -> int:
     """Runs once all that libraries do on first use, which a capture forbids. Returns its bytes."""
     torch.cuda.empty_cache()
-    before = torch.cuda.memory_reserved(device)
     with _as_in_a_capture(owners, device), torch.random.fork_rng([device]):
-        state = torch.get_rng_state()
+        before, state = torch.cuda.memory_reserved(device), torch.get_rng_state()
         copies = [each.detach().to(device).requires_grad_(each.requires_grad) for each in inputs]
         outputs = list(filter(_has_gradient, pytree.tree_leaves(function(*copies))))
         if not torch.equal(state, torch.get_rng_state()):
@@ -71,8 +94,8 @@ def capture(
     """`owners` hold `tensors`, which the function reads. `size` is an estimate of its bytes."""
     graph, device = Graph(), lane.device
     torch.cuda.empty_cache()
-    before = torch.cuda.memory_reserved(device)
     with _as_in_a_capture(owners, device) as stand_ins:
+        before = torch.cuda.memory_reserved(device)
         with _capturing(graph.forward, lane):
             # Any graph can divide one large block, but none can use a smaller graph's small ones.
             torch.empty(max(size - lane.bytes, 0), dtype=torch.uint8, device=device)
@@ -99,17 +122,17 @@ def capture(
 
 def replay(graph: Graph, lane: Lane, inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
     """The lane must be free."""
-    lane.follow_current_stream()
-    for place, given in zip(graph.inputs, inputs, strict=True):
-        place.copy_(given.detach(), non_blocking=True)
     run = _Pass(graph, lane, tensors)
-    graph.forward.replay()
-    if graph.gradients:
-        sources = (*inputs, *tensors)
-        outputs = _Replayed.apply(run, *(sources[k] for k in graph.gradients))
-        lane.holder = weakref.ref(run)
-    else:
-        outputs = _copies_of(graph.outputs)
+    with _shared(lane.device).turn():
+        for place, given in zip(graph.inputs, inputs, strict=True):
+            place.copy_(given.detach(), non_blocking=True)
+        graph.forward.replay()
+        if graph.gradients:
+            sources = (*inputs, *tensors)
+            outputs = _Replayed.apply(run, *(sources[k] for k in graph.gradients))
+            lane.holder = weakref.ref(run)
+        else:
+            outputs = _copies_of(graph.outputs)
     return pytree.tree_unflatten(outputs, graph.structure)
 
 
@@ -142,16 +165,15 @@ class _Replayed(torch.autograd.Function):
             )
         if ctx.saved_tensors and addresses_of(run.tensors) != run.addresses:
             raise RuntimeError("torchmask: the model's weights moved before this backward pass")
-        lane.follow_current_stream()
-        if unused := [t for k, t in graph.output_gradients.items() if gradients[k] is None]:
-            torch._foreach_zero_(unused)
-        for k, place in graph.output_gradients.items():
-            if (gradient := gradients[k]) is not None:
-                place.copy_(gradient)
-        with torch.random.fork_rng([lane.device]):
+        with _shared(lane.device).turn(), torch.random.fork_rng([lane.device]):
+            if unused := [t for k, t in graph.output_gradients.items() if gradients[k] is None]:
+                torch._foreach_zero_(unused)
+            for k, place in graph.output_gradients.items():
+                if (gradient := gradients[k]) is not None:
+                    place.copy_(gradient)
             run.generator.set_state(run.random_state)  # A checkpoint needs the forward's masks.
             graph.backward.replay()
-        results = _copies_of(list(graph.gradients.values()))
+            results = _copies_of(list(graph.gradients.values()))
         lane.holder, run.tensors = lambda: None, ()
         return None, *results
 
@@ -194,12 +216,6 @@ def _unowned(tree: Any) -> Any:
     return pytree.tree_map_only(Tensor, alias, tree)
 
 
-@functools.cache
-def _side_stream(device: torch.device) -> Any:
-    """A pool gives a block only to the stream that first had it."""
-    return torch.cuda.Stream(device)
-
-
 @contextlib.contextmanager
 def _as_in_a_capture(owners: Sequence[Any], device: Any) -> Iterator[dict[Any, Any]]:
     """Yields a fresh leaf for each trained parameter, which stands in its place meanwhile.
@@ -212,10 +228,8 @@ def _as_in_a_capture(owners: Sequence[Any], device: Any) -> Iterator[dict[Any, A
     ]
     places = [(table, name, p) for table in tables for name, p in table.items() if _has_gradient(p)]
     stand_ins = {p: nn.Parameter(p.detach()) for _, _, p in places}
-    stream, current = _side_stream(device), torch.cuda.current_stream(device)
-    stream.wait_stream(current)
-    # cuBLAS must take its scratch from the pool, since other code may free what it keeps elsewhere.
-    torch._C._cuda_clearCublasWorkspaces()
+    shared, current = _shared(device), torch.cuda.current_stream(device)
+    shared.side_stream.wait_stream(current)
     resume_collection = gc.enable if gc.isenabled() else gc.disable
     try:
         gc.disable()  # To free another model's graphs would spoil the capture.
@@ -226,15 +240,18 @@ def _as_in_a_capture(owners: Sequence[Any], device: Any) -> Iterator[dict[Any, A
             torch.inference_mode(False),
             torch.set_grad_enabled(has_gradients),
             torch.autocast("cuda", dtype, torch.is_autocast_enabled("cuda"), cache_enabled=False),
-            torch.cuda.stream(stream),
+            # Autograd's own thread would have another handle of cuBLAS, with other scratch.
+            torch.autograd.set_multithreading_enabled(False),
+            torch.cuda.stream(shared.side_stream),
+            shared.turn(),
         ):
+            shared.make_scratch()
             yield stand_ins
     finally:
         resume_collection()
         for table, name, parameter in places:
             table[name] = parameter
-        torch._C._cuda_clearCublasWorkspaces()
-        current.wait_stream(stream)
+        current.wait_stream(shared.side_stream)
 
 
 @contextlib.contextmanager
