@@ -43,14 +43,8 @@ void with_element(int size, const Body& body) {
   }
 }
 
-enum class Real { kHalf, kBFloat16, kFloat, kDouble };
-
-constexpr int size_of(Real type) {
-  return type == Real::kDouble ? 8 : type == Real::kFloat ? 4 : 2;
-}
-
-// The types that reductions take. Each is reduced in its accumulator: float for the first three,
-// double, and int64 for the integers.
+// The types that kernels do arithmetic on. That runs in an accumulator: float for the first three,
+// double, and int64 for the integers, which only reductions take.
 enum class Number { kHalf, kBFloat16, kFloat, kDouble, kInt32, kInt64 };
 
 constexpr int size_of(Number type) {

@@ -14,13 +14,11 @@
 
 namespace torchmask::job {
 
-using AnyJob =
-    std::variant<const Dropout*, const KeepMask*, const Pack*, const CountBefore*, const Compress*,
-                 const Positions*, const Pad*, const Merge*, const Fill*, const Resolve*,
-                 const FindDescent*, const KeepLast*, const Gather*, const Sort*,
-                 const FindOffsets*, const FindIds*, const Spmm*, const Sddmm*, const ReluMask*,
-                 const SoftmaxStep*, const CopyPairs*, const Scatter*, const MergePartials*,
-                 const LimitNorms*>;
+using AnyJob = std::variant<const Dropout*, const Pack*, const CountBefore*, const Compress*,
+                            const Positions*, const Pad*, const Merge*, const Fill*, const Resolve*,
+                            const FindDescent*, const Gather*, const Sort*, const FindOffsets*,
+                            const FindIds*, const Spmm*, const Sddmm*, const ReluMask*,
+                            const SoftmaxStep*, const CopyPairs*, const Scatter*>;
 
 // Jobs that only a GPU has, because they need tensor cores, or serve asynchronous
 // execution.

@@ -4,8 +4,7 @@
 // would take one thread too long, so partial results are made first: one for each aligned block of
 // 32 members, one for each block of 32 such blocks, and so on up a tree. A block gets one only if
 // it lies inside a segment, past that segment's first member. On each level a segment then takes
-// just its head and its tail, and the order of its additions depends only on where it lies. A GPU
-// widens the blocks for narrow rows, of which a warp takes several at once.
+// just its head and its tail, and the order of its additions depends only on where it lies.
 #pragma once
 
 #include <type_traits>
@@ -44,16 +43,16 @@ struct Segment {
 
   // Returns the head and the tail, and becomes the blocks between them on the next level, if there
   // is one. A group skips the block at its first member, which has no partial result.
-  TM_INLINE HeadAndTail climb(bool has_next_level, bool is_block, int fan_out_bits = kFanOutBits) {
+  TM_INLINE HeadAndTail climb(bool has_next_level, bool is_block) {
     const Segment own = *this;
-    begin = (static_cast<uint64_t>(begin) >> fan_out_bits) + !is_block;
-    end = static_cast<uint64_t>(end) >> fan_out_bits;
+    begin = (static_cast<uint64_t>(begin) >> kFanOutBits) + !is_block;
+    end = static_cast<uint64_t>(end) >> kFanOutBits;
     if (!has_next_level || begin >= end) {
       begin = end;
       return {own.begin, 0, static_cast<int>(own.length()), static_cast<int>(own.length())};
     }
-    return {own.begin, end << fan_out_bits, static_cast<int>((begin << fan_out_bits) - own.begin),
-            static_cast<int>(own.length() - (length() << fan_out_bits))};
+    return {own.begin, end << kFanOutBits, static_cast<int>((begin << kFanOutBits) - own.begin),
+            static_cast<int>(own.length() - (length() << kFanOutBits))};
   }
 };
 

@@ -19,7 +19,6 @@ class KeepBits {
       simd().keep_bits(rule_, first_ / 64 + w, n, stream_.get() + w);
     });
     first_ %= 64;
-    put_shared_bits_in_order();
   }
 
   TileBits tile(int64_t first, int n) const {
@@ -33,24 +32,6 @@ class KeepBits {
   }
 
  private:
-  // Bits that many elements share are gathered once, so that tiles can read them a word at a time.
-  void put_shared_bits_in_order() {
-    Layout distinct, in_order;
-    for (int d = 0; d < positions_.ndim; ++d) {
-      const int64_t size = positions_.sizes[d].value(), stride = positions_.strides[d];
-      if (!in_order.add_outer_dim(size, stride ? distinct.numel : 0)) return;
-      if (stride && !distinct.add_outer_dim(size, stride)) return;
-    }
-    if (distinct.numel == in_order.numel || distinct.is_flat()) return;
-    std::unique_ptr<uint64_t[]> bits(new uint64_t[ceil_div(distinct.numel, kTile) * kTileWords]);
-    for_each_tile(1, distinct.numel, 4, [&](int64_t, int64_t tile, int64_t first, int n) {
-      TileBits gathered;
-      gathered.read(stream_.get(), first_, distinct, first, n);
-      std::copy_n(gathered.words, kTileWords, &bits[tile * kTileWords]);
-    });
-    stream_ = std::move(bits), positions_ = in_order, first_ = 0;
-  }
-
   KeepRule rule_;
   Layout positions_;
   int64_t first_;
@@ -98,17 +79,7 @@ void run(const job::Dropout& job) {
   if (size_of(job.input_type) == 2 && job.output_type == job.input_type && !job.bias.data &&
       !job.residual.data)
     return dropout_16_bit(job);
-  job.output_type == Real::kDouble ? dropout<double>(job) : dropout<float>(job);
-}
-
-template <>
-void run(const job::KeepMask& job) {
-  const KeepBits keep(job.draws);
-  for_each_tile(1, job.numel, 4, [&](int64_t, int64_t, int64_t first, int n) {
-    uint8_t* out = job.output + first;
-    std::fill_n(out, n, 0);
-    moves<uint8_t>().blend(1, out, keep.tile(first, n).words, n, out);
-  });
+  job.output_type == Number::kDouble ? dropout<double>(job) : dropout<float>(job);
 }
 
 }  // namespace torchmask::cpu

@@ -5,13 +5,13 @@
 
 namespace torchmask::cpu {
 
-inline const Conversions& conversions(Real type) {
-  return type == Real::kHalf ? simd().half : simd().bfloat16;
+inline const Conversions& conversions(Number type) {
+  return type == Number::kHalf ? simd().half : simd().bfloat16;
 }
 
 // Calls `use` with elements [first, first + n), n <= kTile.
 template <class F, class Use>
-void read_floats(const View& view, Real type, int64_t first, int n, const Use& use) {
+void read_floats(const View& view, Number type, int64_t first, int n, const Use& use) {
   if constexpr (std::is_same_v<F, float>) {
     if (size_of(type) == 2) {
       alignas(64) float wide[kTile];
@@ -24,7 +24,7 @@ void read_floats(const View& view, Real type, int64_t first, int n, const Use& u
 
 // Calls `produce` with the place for elements [first, first + n), n <= kTile.
 template <class F, class Producer>
-void write_floats(const View& view, Real type, int64_t first, int n, const Producer& produce) {
+void write_floats(const View& view, Number type, int64_t first, int n, const Producer& produce) {
   if constexpr (std::is_same_v<F, float>) {
     if (size_of(type) == 2) {
       alignas(64) float wide[kTile];

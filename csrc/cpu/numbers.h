@@ -11,10 +11,6 @@ void with_accumulator(Number type, const Body& body) {
   type == Number::kDouble ? body(double{}) : body(float{});
 }
 
-inline const Conversions& conversions(Number type) {
-  return conversions(type == Number::kHalf ? Real::kHalf : Real::kBFloat16);
-}
-
 // Returns the n elements from `start`: where they lie if they are of type F, and else in `buffer`.
 template <class F>
 const F* widen(Number type, const void* data, int64_t start, int n, F* buffer) {

@@ -44,22 +44,6 @@ void for_each_run(const Layout& layout, int64_t first, int64_t n, const Body& bo
   }
 }
 
-// Within each aligned `span` of elements, the offsets repeat after `period`, which is less than n.
-struct Repetition {
-  int64_t period = 0, span = 0;
-};
-
-// That of the first broadcast dim, other than the innermost, that is long enough to pay.
-inline Repetition repetition_in(const Layout& layout, int64_t n) {
-  int64_t period = layout.sizes[0].value();
-  for (int d = 1; d < layout.ndim && period < n; ++d) {
-    const int64_t span = period * layout.sizes[d].value();
-    if (layout.strides[d] == 0 && span >= tuning::kRepeatedElements) return {period, span};
-    period = span;
-  }
-  return {};
-}
-
 template <class T>
 void copy_from(const View& view, int64_t first, int64_t n, T* out) {
   for_each_run(view.layout, first, n, [&](int64_t done, Run run) {
@@ -120,16 +104,10 @@ struct TileBits {
   uint64_t words[kTileWords] = {};
 
   // Reads elements [first, first + n) through `layout`, whose offset 0 is bit `origin` of `stored`.
-  // Along a broadcast dim, the bits of the dims inside it are read once and then repeated.
   void read(const uint64_t* stored, int64_t origin, const Layout& layout, int64_t first, int n) {
-    const auto [period, span] = repetition_in(layout, n);
-    if (span == 0) return read_runs(stored, origin, layout, first, n, 0);
-    for (int done = 0, end; done < n; done = end) {
-      end = lesser<int64_t>(n, done + span - (first + done) % span);
-      read_runs(stored, origin, layout, first + done, lesser<int64_t>(period, end - done), done);
-      for (int have = period; done + have < end; have *= 2)
-        copy(words, done, 1, done + have, lesser(have, end - done - have));
-    }
+    for_each_run(layout, first, n, [&](int64_t done, Run run) {
+      copy(stored, origin + run.offset, run.stride, done, run.length);
+    });
   }
 
   void read(const MaskView& mask, int64_t first, int n) {
@@ -159,13 +137,6 @@ struct TileBits {
   }
 
  private:
-  void read_runs(const uint64_t* stored, int64_t origin, const Layout& layout, int64_t first, int n,
-                 int place) {
-    for_each_run(layout, first, n, [&](int64_t done, Run run) {
-      copy(stored, origin + run.offset, run.stride, place + done, run.length);
-    });
-  }
-
   // Sets the n bits from `place` on, which must be clear, to every `stride`-th bit from `at`.
   void copy(const uint64_t* stored, uint64_t at, int64_t stride, unsigned place, unsigned n) {
     const auto bit = [&](uint64_t at) { return stored[at / 64] >> at % 64 & 1; };

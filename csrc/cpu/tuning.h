@@ -22,13 +22,6 @@ constexpr uint64_t kUncachedBytes = 512 << 10;
 // With fewer than one true in this many, visiting them one by one beats shuffling every vector.
 constexpr int kSparseRatio = 16;
 
-// A broadcast dim of a mask is filled by doubling what was read, if it spans this many elements.
-constexpr int64_t kRepeatedElements = 64;
-
-// An innermost dim this short is not worth a loop, so it changes places with the next, for this
-// many rows at a time.
-constexpr int64_t kShortDim = 4, kSwappedRows = 512;
-
 // A gather lists its offsets once for all outer rows, if each gets at most this many elements.
 constexpr int64_t kSharedOffsets = 64;
 
@@ -45,9 +38,6 @@ constexpr int64_t kUnsortedElements = 1 << 18;
 // Threads share such a reduction by a dim of its table: the outermost that gives this many pieces,
 // each of at least this many bytes, so that few cache lines have two writers.
 constexpr int64_t kEnoughPieces = 64, kUnsharedBytes = 256;
-
-// Rows of terms that are at most this wide are written in batches of this many elements.
-constexpr int kNarrowTermWidth = 128, kNarrowTermElements = 512;
 
 // A digit's histogram should stay in L1. Each block of the list has one.
 constexpr int kSortDigitBits = 11, kSortBlocks = 64;

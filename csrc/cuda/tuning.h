@@ -30,9 +30,7 @@ constexpr int kTransposedElements = 16;
 constexpr int kVisitElements = 8;
 constexpr int kGatherElements = 8;
 constexpr int kScatterElements = 4;
-constexpr int kStagedIndices = 4;
 constexpr int kPartialSums = 8;
-constexpr int kNarrowReduceElements = 8;
 
 // A block of SDDMM takes at most this many pieces, and fewer until there are this many blocks.
 constexpr int kDotPiecesPerBlock = 4096, kLeastDotBlocks = 1024;
@@ -66,12 +64,6 @@ constexpr int kSliceBytes = 4096;
 constexpr int kSparseRatio = 16;
 constexpr int kSparseTiles = 4;
 
-// Gather copies rows to shared memory first when it picks at least one element in this many. The
-// stage is small enough to leave a multiprocessor all of its threads.
-constexpr int kStagedGatherRatio = 8;
-constexpr int kStageBytes = 24 << 10;
-constexpr int kStageThreads = 256;
-
 // A gather that writes this much, in all and for each index, has its indices checked first. The
 // host then need not wait for its end.
 constexpr uint64_t kHeavyGatherBytes = 4 << 20;
@@ -88,26 +80,12 @@ constexpr int64_t kUnsortedElements = 1 << 24, kUnsortedWidenedElements = 1 << 2
 // With this many ids, a sort takes so long that it pays to ask first whether they need one.
 constexpr int64_t kLongSort = 1 << 21;
 
-// A reduction picks out its empty groups, in place of clearing all, if its rows are this wide.
-constexpr int64_t kSkippedRowBytes = 256, kSkippedRowBytesWithOffsets = 64;
-// Looking a group up takes as long as writing this many bytes.
-constexpr int64_t kSearchBytes = 256;
-
-// A warp reduces several rows at once if each has at most this many bytes. The second figure holds
-// where the mean group has kFanOut members or more.
-constexpr int64_t kNarrowRowBytes = 32, kNarrowRowBytesOfLongGroups = 256;
-// One team of its lanes then takes a group of up to this many members, and all share a longer one.
-constexpr int kShortGroup = 32;
-
 // With this many members, their sources no longer stay in L2 beside the rows. A pass of
 // its own then brings them into the members' sorted order.
 constexpr int64_t kUncachedMembers = 1 << 22;
 
 // With this many terms to a row, on average, atomics queue up for longer than a sort takes.
 constexpr int64_t kCrowdedRow = 4096;
-
-// Rows of this many elements get as many threads for their norm, and shorter ones a warp.
-constexpr int kNormThreads = 256;
 
 // Threads a multiprocessor, for grid-stride kernels.
 constexpr int kLoopingThreads = 2048, kDescentThreads = 1024;

@@ -6,7 +6,6 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "../cuda/run.h"
-#include "../cuda/tuning.h"
 #include "support/gpu.h"
 
 namespace torchmask {
@@ -24,22 +23,6 @@ void enqueue(Variant job) {
 }
 
 class CudaGpu final : public Gpu {
-  Tuning tuning() const override {
-    using namespace cuda::tuning;
-    return {kHeavyGatherBytes,
-            kHeavyBytesPerIndex,
-            kEarlyListWidth,
-            kUnsortedElements,
-            kUnsortedWidenedElements,
-            kCrowdedRow,
-            kLongSort,
-            kUncachedMembers,
-            kSearchBytes,
-            kNarrowRowBytes,
-            kNarrowRowBytesOfLongGroups,
-            kUndroppedRank};
-  }
-
   void run(job::AnyJob job) const override { enqueue(job); }
   void run(job::AnyGpuJob job) const override { enqueue(job); }
 

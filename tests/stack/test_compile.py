@@ -232,9 +232,8 @@ def test_opcheck_of_every_primitive(device):
         return leaf(*x.shape, dtype=x.dtype, device=x.device) if x.is_floating_point() else x
 
     for op, args in calls.items():
-        is_differentiable = op is not torch.ops.torchmask._limit_norms.default
         inputs = torch.utils._pytree.tree_map_only(torch.Tensor, fresh, args)
-        torch.library.opcheck(op, inputs if is_differentiable else args)
+        torch.library.opcheck(op, inputs)
 
 
 def test_export_leaves_a_held_mask_usable(device):

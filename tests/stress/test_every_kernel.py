@@ -52,8 +52,6 @@ def gathers(device):
             x, index = random(shape, dtype, device), torch.randint(-60, 60, (259,)).to(device)
             yield tm.take(x, index, dim, mode="fill")
             yield tm.take(LAYOUTS["permuted"](x), index.float(), dim, mode="wrap")
-    x = LAYOUTS["misaligned"](random((2200, 6144), torch.float32, device))  # A row fills a stage.
-    yield tm.take(x, torch.arange(-400, 400, device=device), 1)
 
 
 def sums(device):
@@ -128,13 +126,6 @@ def edges(device):
             yield tm.segment_softmax(scores.detach(), to)
 
 
-def limited_norms(device):
-    for width in (5, 300):
-        weight = torch.eye(width, device=device) * 4
-        yield tm.embedding(torch.tensor([3, 1, 3], device=device), weight, max_norm=8)
-        yield tm.embedding(torch.tensor([3, 1, 3], device=device), weight, max_norm=2)
-
-
 def sorted_ids(device):
     ids = torch.arange(2**21, device=device) // 700
     yield tm.index_add(torch.zeros(3000, 16).to(device), 0, ids, torch.ones(2**21, 16).to(device))
@@ -172,7 +163,6 @@ FAMILIES = [
     reductions,
     shared_gradients,
     edges,
-    limited_norms,
     sorted_ids,
     dropouts,
     products,

@@ -56,7 +56,7 @@ CPU = Recipe(
         "ops/lora",
         "ops/dropout",
     ),
-    headers=("core/**/*.h", "cpu/**/*.h"),
+    headers=("core/**/*.h", "cpu/**/*.h", "cuda/tuning.h"),
 )
 CUDA = Recipe(
     "cuda",

@@ -19,15 +19,9 @@ struct Draws {
 struct Dropout {
   int64_t numel;
   Draws draws;
-  Real input_type, output_type;
+  Number input_type, output_type;
   View input, bias, residual, output;
   double scale, shift_kept, shift_dropped;
-};
-
-struct KeepMask {
-  int64_t numel;
-  Draws draws;
-  uint8_t* output;
 };
 
 }  // namespace torchmask::job

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "../element.h"
-#include "../last_of_each.h"
 #include "../pairs.h"
 #include "../segments.h"
 
@@ -31,19 +30,6 @@ struct FindDescent {
   TM_INLINE bool falls_after(int64_t j) const {
     return static_cast<const Unsigned*>(ids.data)[j] >
            static_cast<const Unsigned*>(ids.data)[j + 1];
-  }
-};
-
-// output[j] = ids[j], or kNoRow if a later member has the same id. The slots are scratch.
-struct KeepLast {
-  LastOfEach table;
-  Integers output;
-  Integers last = {};  // Optional: the last member with the same id as member j, or kNoRow.
-
-  TM_INLINE void write(int64_t member) const {
-    const int64_t found = table.last_like(member);
-    output.set(member, found == member ? table.ids[member] : kNoRow);
-    if (last.data) last.set(member, found);
   }
 };
 
@@ -77,28 +63,6 @@ struct Scatter {
   Pairs pairs;
   Number type;
   Reduction reduction;
-};
-
-// Merges a table of partial results, as Scatter made it, into `output`. An element whose partial
-// result still has the bits of the identity got no term, and is not written.
-struct MergePartials {
-  Number type;  // Of the output.
-  Reduction reduction;
-  int64_t numel;
-  const void* partials;
-  Constant identity;
-  View output;
-};
-
-// Scales down each of these distinct rows of a matrix whose norm of this order exceeds the limit.
-struct LimitNorms {
-  Real type;
-  bool is_complex;
-  void* table;
-  int64_t width, row_stride, column_stride;  // Strides count real numbers.
-  int64_t count;
-  Integers ids;
-  double limit, order;
 };
 
 }  // namespace torchmask::job

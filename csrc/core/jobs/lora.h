@@ -21,14 +21,14 @@ struct DropoutProduct {
   // Either float or of `type`, and with any strides, so that an adapter is used as it is stored.
   struct Weight {
     void* data;
-    Real type;
+    Number type;
     int64_t rank_stride, feature_stride;
   };
 
   int64_t tokens, features;
   int rank;
-  Real x_type;  // Of x, x_out and the addend. It equals `type`, or one of the two is float.
-  Real type;    // Of y, y_out and the bias. x and w are rounded to it. It is not double.
+  Number x_type;  // Of x, x_out and the addend. It equals `type`, or one of the two is float.
+  Number type;    // Of y, y_out and the bias. x and w are rounded to it. It is not double.
   const void *x, *y;
   Weight w;
   void *x_out, *y_out;

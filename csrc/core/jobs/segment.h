@@ -152,10 +152,6 @@ struct Spmm {
   bool includes_base;
   void* output;
   bool writes_accumulators;  // In place of elements of the terms' type.
-  // It may exceed kFanOutBits only on a GPU, with offsets, int32 lists, float accumulators, one
-  // head and no slopes. The fan-out is then kFanOut for each row that a warp takes at once.
-  int fan_out_bits;
-
   int64_t row_bytes() const {
     return terms.inner * (writes_accumulators ? accumulator_size(terms.type) : size_of(terms.type));
   }

@@ -27,25 +27,13 @@ struct Putter {
   static void none(const T&) {}
 };
 
-// The loops take two dims at a time. A copy may go in any order, so if both are short, the first
-// long one takes the place of the second.
-Pairs with_long_loops(Pairs pairs) {
-  const auto is_long = [](const Divider& size) { return size.value() > tuning::kShortDim; };
-  const int d = std::find_if(pairs.sizes, pairs.sizes + pairs.ndim, is_long) - pairs.sizes;
-  if (1 < d && d < pairs.ndim) {
-    std::swap(pairs.sizes[1], pairs.sizes[d]);
-    std::swap(pairs.strides[1], pairs.strides[d]);
-  }
-  return pairs;
-}
-
 }  // namespace
 
 template <>
 void run(const job::CopyPairs& job) {
   with_element(job.element_size, [&](auto element) {
     using T = decltype(element);
-    const Pairs pairs = with_long_loops(job.pairs);
+    const Pairs& pairs = job.pairs;
     T *members = static_cast<T*>(pairs.members), *table = static_cast<T*>(pairs.table);
     parallel_for(
         pairs.numel, grain_for(greater<int>(8, sizeof(T))), [&](int64_t begin, int64_t end) {

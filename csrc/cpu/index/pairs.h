@@ -51,29 +51,14 @@ class PairLoops {
 
   void operator()(int64_t begin, int64_t end) const {
     const Offsets<> step = pairs_.strides[0], row_step = pairs_.strides[1];
-    const bool swaps = swaps_dims();
-    const auto loop = (swaps ? row_step : step).index == 0 ? by_rows
-                      : is_far_                            ? by_elements<true>
-                                                           : by_elements<false>;
+    const auto loop = step.index == 0 ? by_rows : is_far_ ? by_elements<true> : by_elements<false>;
     for_each_block(pairs_, begin, end, [&](Offsets<> at, int64_t rows, int64_t n) {
-      if (!swaps) return loop(*this, at, step, row_step, rows, n);
-      for (; rows > 0; rows -= tuning::kSwappedRows, at.advance(tuning::kSwappedRows, row_step))
-        loop(*this, at, row_step, step, n, lesser(rows, tuning::kSwappedRows));
+      loop(*this, at, step, row_step, rows, n);
     });
   }
 
  private:
   static constexpr int64_t kNowhere = -1;
-
-  // If either dim is one of the table's own, each of its elements meets its members in the same
-  // order after a swap.
-  bool swaps_dims() const {
-    const Offsets<> step = pairs_.strides[0];
-    const bool is_whole_row = step.index == 0 && step.member == 1 && step.table == 1;
-    return pairs_.ndim > 1 && pairs_.sizes[0].value() <= tuning::kShortDim && !is_whole_row &&
-           pairs_.sizes[1].value() > tuning::kShortDim &&
-           (step.table != 0 || pairs_.strides[1].table != 0);
-  }
 
   // The loops take a copy, which the compiler can see that their stores leave alone.
   template <bool kPrefetches>

@@ -2,7 +2,6 @@
 // collide, and no result depends on their number.
 #include <vector>
 
-#include "../numbers.h"
 #include "../simd/fold.h"
 #include "pairs.h"
 
@@ -139,42 +138,7 @@ void fold_as(const job::Scatter& job) {
   is_sum(job.reduction) ? fold_all<Summed, true>(job) : fold_all<Type, false>(job);
 }
 
-// T holds the bits of an element of the output, and Bits those of a partial result.
-template <class T, class Bits, class F>
-void merge_partials(const job::MergePartials& job) {
-  const Number partial_type = sizeof(T) == 2 ? Number::kFloat : job.type;
-  for_each_tile(1, job.numel, sizeof(Bits), [&](int64_t, int64_t, int64_t first, int n) {
-    alignas(64) Bits differences[kTile];
-    memcpy(differences, static_cast<const Bits*>(job.partials) + first, n * sizeof(Bits));
-    for (int k = 0; k < n; ++k) differences[k] ^= element_of<Bits>(job.identity);
-    TileBits has_terms;
-    moves<Bits>().pack(differences, n, ~uint64_t{0}, has_terms.words);
-
-    Tile<T> tile(job.output, first, n);
-    alignas(64) F partial_buffer[kTile], results[kTile];
-    const F* partials = widen(partial_type, job.partials, first, n, partial_buffer);
-    const F* old = widen(job.type, tile.read(), 0, n, results);
-    const bool sums = is_sum(job.reduction), is_max = job.reduction == Reduction::kMax;
-    for (int k = 0; k < n; ++k)
-      results[k] = sums ? plus(old[k], partials[k]) : extreme(is_max, old[k], partials[k]);
-    alignas(64) T rounded[kTile];
-    narrow(job.type, results, n, rounded, 0);
-    tile.write_where(has_terms.words, rounded);
-  });
-}
-
 }  // namespace
-
-template <>
-void run(const job::MergePartials& job) {
-  with_accumulator(job.type, [&](auto zero) {
-    using F = decltype(zero);
-    const int size = size_of(job.type);
-    size == 2   ? merge_partials<uint16_t, uint32_t, F>(job)
-    : size == 4 ? merge_partials<uint32_t, uint32_t, F>(job)
-                : merge_partials<uint64_t, uint64_t, F>(job);
-  });
-}
 
 template <>
 void run(const job::Scatter& job) {

@@ -1,3 +1,4 @@
+// Only what gains from AVX-512: dropout, and stores that leave other elements alone.
 #ifdef __x86_64__
 
 #include <immintrin.h>
@@ -14,27 +15,15 @@ namespace {
 template <class T>
 struct Lanes;
 
-#define TM_LANES(BITS)                                                                   \
-  template <>                                                                            \
-  struct Lanes<uint##BITS##_t> {                                                         \
-    TM_AVX512 static __m512i load(uint64_t lanes, const void* p) {                       \
-      return _mm512_maskz_loadu_epi##BITS(lanes, p);                                     \
-    }                                                                                    \
-    TM_AVX512 static void store(uint64_t lanes, void* p, __m512i v) {                    \
-      _mm512_mask_storeu_epi##BITS(p, lanes, v);                                         \
-    }                                                                                    \
-    TM_AVX512 static uint64_t test(__m512i a, __m512i b) {                               \
-      return _mm512_test_epi##BITS##_mask(a, b);                                         \
-    }                                                                                    \
-    TM_AVX512 static __m512i compress(uint64_t lanes, __m512i v) {                       \
-      return _mm512_mask_compress_epi##BITS(v, lanes, v);                                \
-    }                                                                                    \
-    TM_AVX512 static __m512i expand(uint64_t lanes, __m512i v, __m512i base) {           \
-      return _mm512_mask_expand_epi##BITS(base, lanes, v);                               \
-    }                                                                                    \
-    TM_AVX512 static __m512i blend(uint64_t lanes, uint##BITS##_t value, __m512i base) { \
-      return _mm512_mask_set1_epi##BITS(base, lanes, value);                             \
-    }                                                                                    \
+#define TM_LANES(BITS)                                                \
+  template <>                                                         \
+  struct Lanes<uint##BITS##_t> {                                      \
+    TM_AVX512 static __m512i load(uint64_t lanes, const void* p) {    \
+      return _mm512_maskz_loadu_epi##BITS(lanes, p);                  \
+    }                                                                 \
+    TM_AVX512 static void store(uint64_t lanes, void* p, __m512i v) { \
+      _mm512_mask_storeu_epi##BITS(p, lanes, v);                      \
+    }                                                                 \
   };
 
 TM_LANES(8)
@@ -65,65 +54,10 @@ TM_AVX512 uint64_t step_bits(const uint64_t* bits, int i) {
 }
 
 template <class T>
-TM_AVX512 void pack(const T* in, int n, uint64_t significant, uint64_t* bits) {
-  const __m512i wanted = _mm512_set1_epi64(significant);
-  for (int first = 0; first < n; first += 64) {
-    uint64_t word = 0;
-    for (int i = first; i < lesser(first + 64, n); i += kStep<T>) {
-      word |= Lanes<T>::test(load(in + i, in + n), wanted) << (i - first);
-    }
-    bits[first / 64] = word;
-  }
-}
-
-// Compresses in a register, since the form that stores is microcoded on Zen 4.
-template <class T>
-TM_AVX512 void compress(const T* in, const uint64_t* bits, int n, int count, T* out) {
-  if (generic::is_sparse(count, n)) return generic::compress(in, bits, n, count, out);
-  const T* end = out + count;
-  for (int i = 0; i < n; i += kStep<T>) {
-    const uint64_t step = step_bits<T>(bits, i);
-    store(out, end, Lanes<T>::compress(step, load(in + i, in + n)));
-    out += popcount(step);
-  }
-}
-
-template <class T>
-TM_AVX512 void expand(const T* values, const T* base, const uint64_t* bits, int n, int count,
-                      T* out) {
-  if (generic::is_sparse(count, n)) return generic::expand(values, base, bits, n, count, out);
-  const T* end = values + count;
-  for (int i = 0; i < n; i += kStep<T>) {
-    const uint64_t step = step_bits<T>(bits, i);
-    store(out + i, out + n, Lanes<T>::expand(step, load(values, end), load(base + i, base + n)));
-    values += popcount(step);
-  }
-}
-
-template <class T>
-TM_AVX512 void blend(T value, const T* base, const uint64_t* bits, int n, T* out) {
-  for (int i = 0; i < n; i += kStep<T>) {
-    store(out + i, out + n,
-          Lanes<T>::blend(step_bits<T>(bits, i), value, load(base + i, base + n)));
-  }
-}
-
-template <class T>
 TM_AVX512 void store_where(const T* in, const uint64_t* bits, int n, T* out) {
   for (int i = 0; i < n; i += kStep<T>) {
     stream_ahead(out + i);
     Lanes<T>::store(step_bits<T>(bits, i), out + i, load(in + i, in + n));
-  }
-}
-
-TM_AVX512 void positions(const uint64_t* bits, int n, int count, int64_t first, int64_t* out) {
-  if (generic::is_sparse(count, n)) return generic::positions(bits, n, count, first, out);
-  __m512i places = _mm512_set1_epi64(first) + _mm512_setr_epi64(0, 1, 2, 3, 4, 5, 6, 7);
-  auto *next = reinterpret_cast<uint64_t*>(out), *end = next + count;
-  for (int i = 0; i < n; i += 8, places += _mm512_set1_epi64(8)) {
-    const uint64_t step = step_bits<uint64_t>(bits, i);
-    store(next, end, Lanes<uint64_t>::compress(step, places));
-    next += popcount(step);
   }
 }
 
@@ -175,16 +109,6 @@ TM_AVX512 __m512 dropped(__m512 x, __mmask16 kept, const Affine<float>& affine) 
                               _mm512_set1_ps(affine.shift_kept));
 }
 
-TM_AVX512 void drop(const float* in, const uint64_t* keep, int n, Affine<float> affine,
-                    float* out) {
-  const auto* from = reinterpret_cast<const uint32_t*>(in);
-  auto* to = reinterpret_cast<uint32_t*>(out);
-  for (int i = 0; i < n; i += kStep<uint32_t>) {
-    const __m512 x = (__m512)load(from + i, from + n);
-    store(to + i, to + n, (__m512i)dropped(x, step_bits<uint32_t>(keep, i), affine));
-  }
-}
-
 // Sixteen numbers of a 16-bit type, to floats and back.
 struct Half {
   TM_AVX512 static __m512 widen(__m256i x) { return _mm512_cvtph_ps(x); }
@@ -230,8 +154,8 @@ TM_AVX512 void narrow_bfloat16(const float* in, int n, uint16_t* out) {
 }
 
 template <class T>
-void use_lanes(Simd& table) {
-  std::get<Moves<T>>(table.moves) = {pack<T>, compress<T>, expand<T>, blend<T>, store_where<T>};
+void use_masked_stores(Simd& table) {
+  std::get<Moves<T>>(table.moves).store_where = store_where<T>;
 }
 
 }  // namespace
@@ -239,17 +163,15 @@ void use_lanes(Simd& table) {
 Simd avx512_simd() {
   Simd table = avx2_simd();
   table.name = "avx512";
-  use_lanes<uint8_t>(table);
-  use_lanes<uint16_t>(table);
-  use_lanes<uint32_t>(table);
-  use_lanes<uint64_t>(table);
-  std::get<Arithmetic<float>>(table.arithmetic).drop = drop;
+  use_masked_stores<uint8_t>(table);
+  use_masked_stores<uint16_t>(table);
+  use_masked_stores<uint32_t>(table);
+  use_masked_stores<uint64_t>(table);
   table.bfloat16.widen = widen_bfloat16;
   table.bfloat16.narrow = narrow_bfloat16;
   table.half.drop = drop_16_bit<Half>;
   table.bfloat16.drop = drop_16_bit<BFloat16>;
   table.keep_bits = keep_bits;
-  table.positions = positions;
   return table;
 }
 

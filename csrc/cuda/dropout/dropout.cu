@@ -200,17 +200,6 @@ bool try_transposed(const job::Dropout& job, const Queue& queue) {
   return false;
 }
 
-__global__ __launch_bounds__(kThreads) void keep_mask_kernel(const
-                                                             __grid_constant__ job::KeepMask job) {
-  constexpr int N = kPerVector<uint8_t>;
-  const uint32_t keep = keep_flags<1, N>(job.draws, job.draws.rule.load(), job.numel)[0];
-  Vec<uint8_t> bytes;
-#pragma unroll
-  for (int e = 0; e < N; ++e) bytes.set(e, keep >> e & 1);
-  const int64_t i = vector_start<1, N>(0);
-  Operand<uint8_t>(job.output).store(i, overlap(i, N, job.numel), bytes);
-}
-
 }  // namespace
 
 template <>
@@ -228,11 +217,6 @@ void run(const job::Dropout& job, const Queue& queue) {
         suit_vectors(op.kWidth, job.output, {&job.input, &job.bias, &job.residual});
     by_vectors ? launch_dropout(op, job.draws, queue) : launch_dropout<false>(op, job.draws, queue);
   });
-}
-
-template <>
-void run(const job::KeepMask& job, const Queue& queue) {
-  launch(queue, keep_mask_kernel, ceil_div(job.numel, kThreads * kPerVector<uint8_t>), job);
 }
 
 }  // namespace torchmask::cuda

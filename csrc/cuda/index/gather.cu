@@ -1,5 +1,4 @@
 #include "../support/warp.cuh"
-#include "staged_gather.h"
 #include "wide_rows.h"
 
 namespace torchmask::cuda {
@@ -127,7 +126,6 @@ void run(const job::Gather& job, const Queue& queue) {
   const bool flat = all_flat(job.input, job.background.view);
   if (flat && job.inner * job.element_size >= job.kWideRowBytes)
     return gather_wide_rows(job, queue);
-  if (const int rows = flat ? rows_to_stage(job) : 0) return gather_staged(job, rows, queue);
   with_element(job.element_size, [&](auto element) {
     with_map(flat, [&](auto map) {
       using T = decltype(element);

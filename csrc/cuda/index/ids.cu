@@ -44,23 +44,6 @@ __global__ __launch_bounds__(kThreads) void find_descent_kernel(const job::FindD
   }
 }
 
-template <class Id>
-__global__ __launch_bounds__(kThreads) void enter_members_kernel(const LastOfEach table) {
-  const Id member = grid_thread();
-  if (grid_thread() >= table.members || table.ids[member] == kNoRow) return;
-  Id* slots = static_cast<Id*>(table.slots.data);
-  const auto claim = [&](int64_t slot) {
-    using Word = std::make_unsigned_t<Id>;
-    return static_cast<Id>(atomicCAS(reinterpret_cast<Word*>(slots + slot), Word(kNoRow), member));
-  };
-  atomicMax(slots + table.find(table.ids[member], claim), member);
-}
-
-__global__ __launch_bounds__(kThreads) void keep_last_kernel(const job::KeepLast job) {
-  const int64_t member = grid_thread();
-  if (member < job.table.members) job.write(member);
-}
-
 }  // namespace
 
 template <>
@@ -77,17 +60,6 @@ template <>
 void run(const job::FindDescent& job, const Queue& queue) {
   launch(queue, job.ids.wide ? find_descent_kernel<uint64_t> : find_descent_kernel<uint32_t>,
          multiprocessors() * tuning::kDescentThreads / kThreads, job);
-}
-
-template <>
-void run(const job::KeepLast& job, const Queue& queue) {
-  const LastOfEach& table = job.table;
-  const int64_t blocks = ceil_div(table.members, kThreads);
-  check(cudaMemsetAsync(table.slots.data, kNoRow, table.capacity * (table.slots.wide ? 8 : 4),
-                        queue.stream));
-  launch(queue, table.slots.wide ? enter_members_kernel<long long> : enter_members_kernel<int>,
-         blocks, table);
-  launch(queue, keep_last_kernel, blocks, job);
 }
 
 }  // namespace torchmask::cuda

@@ -85,39 +85,7 @@ __global__ __launch_bounds__(kThreads) void scatter_kernel(const
   }
 }
 
-template <class Type>
-__global__ __launch_bounds__(kThreads) void merge_partials_kernel(
-    const __grid_constant__ job::MergePartials job) {
-  using Partial = std::conditional_t<sizeof(BitsOf<Type>) == 2, Float, Type>;
-  BitsOf<Partial> partials[kBatch];
-  BitsOf<Type>*elements[kBatch], old[kBatch];
-  const auto identity = element_of<BitsOf<Partial>>(job.identity);
-#pragma unroll
-  for (int u = 0; u < kBatch; ++u) {
-    const int64_t i = lesser(vector_start<kBatch, 1>(u), job.numel - 1);
-    elements[u] = static_cast<BitsOf<Type>*>(job.output.data) + job.output.layout.offset(i);
-    partials[u] = static_cast<const BitsOf<Partial>*>(job.partials)[i];
-    old[u] = *elements[u];
-  }
-#pragma unroll
-  for (int u = 0; u < kBatch; ++u) {
-    if (vector_start<kBatch, 1>(u) >= job.numel || partials[u] == identity) continue;
-    const typename Type::F a = Type::widen(old[u]), b = Partial::widen(partials[u]);
-    const typename Type::F result[1] = {
-        is_sum(job.reduction) ? plus(a, b) : extreme(job.reduction == Reduction::kMax, a, b)};
-    *elements[u] = narrow<Type>(result).get(0);
-  }
-}
-
 }  // namespace
-
-template <>
-void run(const job::MergePartials& job, const Queue& queue) {
-  with_number(job.type, [&](auto type) {
-    launch(queue, merge_partials_kernel<decltype(type)>, ceil_div(job.numel, kThreads * kBatch),
-           job);
-  });
-}
 
 template <>
 void run(const job::Scatter& job, const Queue& queue) {

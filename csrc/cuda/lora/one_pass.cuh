@@ -313,8 +313,8 @@ __global__ __launch_bounds__(kBlockThreads, C::kResidentBlocks) void one_pass_ke
   typename Warp<C>::Y next_y{};
   if constexpr (kReadsY) next_y = own.load_y(0);
   if constexpr (C::kMakesY || C::kMakesX) {
-    job.w.type == Real::kFloat ? own.template load_w<Float>()
-                               : own.template load_w<typename C::Type>();
+    job.w.type == Number::kFloat ? own.template load_w<Float>()
+                                 : own.template load_w<typename C::Type>();
   }
   if constexpr (C::kMakesX) own.transpose_w();
   const KeepRule rule = job.rule.load();

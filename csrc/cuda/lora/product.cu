@@ -9,18 +9,18 @@ namespace {
 using Job = job::DropoutProduct;
 
 // These two take the type at run time, since their kernels are small and bound by latency.
-__device__ float load_real(const void* data, Real type, int64_t i) {
-  if (type == Real::kFloat) return static_cast<const float*>(data)[i];
+__device__ float load_real(const void* data, Number type, int64_t i) {
+  if (type == Number::kFloat) return static_cast<const float*>(data)[i];
   const uint16_t bits = static_cast<const uint16_t*>(data)[i];
-  return type == Real::kHalf ? Half::widen(bits) : BFloat16::widen(bits);
+  return type == Number::kHalf ? Half::widen(bits) : BFloat16::widen(bits);
 }
 
-__device__ void store_real(void* data, Real type, int64_t i, float value) {
-  if (type == Real::kFloat) {
+__device__ void store_real(void* data, Number type, int64_t i, float value) {
+  if (type == Number::kFloat) {
     static_cast<float*>(data)[i] = value;
   } else {
     static_cast<uint16_t*>(data)[i] =
-        type == Real::kHalf ? Half::narrow(value, 0) : BFloat16::narrow(value, 0);
+        type == Number::kHalf ? Half::narrow(value, 0) : BFloat16::narrow(value, 0);
   }
 }
 
@@ -110,8 +110,8 @@ void finish_sums(const Job& job, PartialSums y, PartialSums w, const Queue& queu
 
 template <>
 void run(const Job& job, const Queue& queue) {
-  if (job.type == Real::kHalf && try_one_pass<Half>(job, queue)) return;
-  if (job.type == Real::kBFloat16 && try_one_pass<BFloat16>(job, queue)) return;
+  if (job.type == Number::kHalf && try_one_pass<Half>(job, queue)) return;
+  if (job.type == Number::kBFloat16 && try_one_pass<BFloat16>(job, queue)) return;
   const Job ready = with_contiguous_weight(job, queue);
   if (job.y_out) compute_y_tf32(ready, queue);
   if (job.x_out) compute_x_tf32(ready, queue);

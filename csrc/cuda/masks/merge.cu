@@ -73,9 +73,8 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(
 #pragma unroll 1
       for (int k = lane(); k < count; k += kWarp) stage[staged + k] = *values;
     } else {
-      misalignment =
-          stage_values<kWarp>(values, op.outer * source.size,
-                              o * source.size + trues[s].prefix_count, count, stage + staged);
+      misalignment = stage_values(values, op.outer * source.size,
+                                  o * source.size + trues[s].prefix_count, count, stage + staged);
     }
     trues[s].before += staged + misalignment;
     staged += (misalignment + count + N - 1) / N * N;

@@ -75,23 +75,16 @@ class PartialResult {
   }
 
   // Takes in the part of `segment` that is left above the members, from each level of the tree.
-  // Of each level's head and tail it takes every `step`-th, from the `first`.
-  __device__ void take_partials(Segment segment, int fan_out_bits, int first = 0, int step = 1) {
+  __device__ void take_partials(Segment segment) {
     const auto* level = static_cast<const F*>(job_.tree);
     int64_t blocks = job_.segments.members;
 #pragma unroll 1
     for (int height = 1; segment.length() > 0; ++height) {
-      blocks = static_cast<uint64_t>(blocks) >> fan_out_bits;
-      const HeadAndTail ends =
-          segment.climb(height < job_.levels, job_.segments.block_span, fan_out_bits);
-      take_level(ends, level, blocks, first, step);
+      blocks = static_cast<uint64_t>(blocks) >> kFanOutBits;
+      const HeadAndTail ends = segment.climb(height < job_.levels, job_.segments.block_span);
+      take_level(ends, level, blocks);
       level += job_.terms.outer * blocks * job_.terms.inner;
     }
-  }
-
-  // Takes in the result of lane `lane() ^ bits`. The whole warp must call this.
-  __device__ void take_from_lane(int bits) {
-    fold([&](int e) { return __shfl_xor_sync(kAllLanes, state_[e], bits); });
   }
 
   // Writes the result of `length` members. It must be reset before further use.
@@ -118,21 +111,20 @@ class PartialResult {
 
  private:
   // `level` is [outer, blocks, inner].
-  __device__ void take_level(const HeadAndTail& ends, const F* level, int64_t blocks, int first,
-                             int step) {
+  __device__ void take_level(const HeadAndTail& ends, const F* level, int64_t blocks) {
     constexpr int kPartials = 4;
 #pragma unroll 1
-    for (; first < ends.count; first += kPartials * step) {
+    for (int first = 0; first < ends.count; first += kPartials) {
       typename Own::template Elements<Accumulator<Type>> partials[kPartials];
 #pragma unroll
       for (int u = 0; u < kPartials; ++u) {
-        const int i = first + u * step;
+        const int i = first + u;
         partials[u] = columns_.template load<Accumulator<Type>>(
             level, (o_ * blocks + ends[i]) * job_.terms.inner, i < ends.count);
       }
 #pragma unroll
       for (int u = 0; u < kPartials; ++u) {
-        if (first + u * step < ends.count) fold([&](int e) { return partials[u][e]; });
+        if (first + u < ends.count) fold([&](int e) { return partials[u][e]; });
       }
     }
   }

@@ -1,7 +1,5 @@
 // The choice of a kernel for SpMM.
-#include "empty_groups.h"
 #include "spmm.cuh"
-#include "spmm_narrow.h"
 
 namespace torchmask::cuda {
 namespace {
@@ -20,13 +18,20 @@ void spmm_plain(const job::Spmm& job, const Queue& queue) {
   sum_or_extreme<Type, N, Id, true>(job, queue);
 }
 
+// For the groups that have no members. Writing all rows costs little more than telling them apart.
+void write_base(const job::Spmm& job, const Queue& queue) {
+  const int64_t bytes = job.terms.outer * job.segments.rows * job.row_bytes();
+  check(job.base
+            ? cudaMemcpyAsync(job.output, job.base, bytes, cudaMemcpyDeviceToDevice, queue.stream)
+            : cudaMemsetAsync(job.output, 0, bytes, queue.stream));
+}
+
 }  // namespace
 
 template <>
 void run(const job::Spmm& job, const Queue& queue) {
-  if (!job.segments.block_span && job.base != job.output) write_empty_groups(job, queue);
+  if (!job.segments.block_span && job.base != job.output) write_base(job, queue);
   if (job.segments.members == 0) return;
-  if (job.fan_out_bits > kFanOutBits) return spmm_narrow(job, queue);
   if (job.terms.slopes.kind) return spmm_sloped(job, queue);
   with_pieces(job.terms, {job.base}, job.output, [&](auto type, auto n) {
     using Type = decltype(type);

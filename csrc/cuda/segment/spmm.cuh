@@ -143,7 +143,7 @@ __global__ __launch_bounds__(kThreads, resident_blocks(N, kKind)) void spmm_kern
   Reducer<Type, N, kKind, Id, kHasHeads> reducer(
       job, o, head, {head * pieces + thread, threads.value(), (head + 1) * pieces}, segment.begin);
   reducer.take_members(segment.climb(job.levels > 0, is_block));
-  reducer.take_partials(segment, kFanOutBits);
+  reducer.take_partials(segment);
   reducer.finish(block, length);
 }
 

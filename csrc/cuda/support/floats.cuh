@@ -68,13 +68,13 @@ using Accumulator = std::conditional_t<std::is_integral_v<F>, Integer<int64_t>,
                                        std::conditional_t<sizeof(F) == 4, Float, Double>>;
 
 template <class Body>
-void with_real(Real type, const Body& body) {
+void with_real(Number type, const Body& body) {
   switch (type) {
-    case Real::kHalf:
+    case Number::kHalf:
       return body(Half{});
-    case Real::kBFloat16:
+    case Number::kBFloat16:
       return body(BFloat16{});
-    case Real::kFloat:
+    case Number::kFloat:
       return body(Float{});
     default:
       return body(Double{});
@@ -83,29 +83,17 @@ void with_real(Real type, const Body& body) {
 
 template <class Body>
 void with_number(Number type, const Body& body) {
-  switch (type) {
-    case Number::kHalf:
-      return body(Half{});
-    case Number::kBFloat16:
-      return body(BFloat16{});
-    case Number::kFloat:
-      return body(Float{});
-    case Number::kDouble:
-      return body(Double{});
-    case Number::kInt32:
-      return body(Integer<int32_t>{});
-    default:
-      return body(Integer<int64_t>{});
-  }
+  if (type == Number::kInt32) return body(Integer<int32_t>{});
+  type == Number::kInt64 ? body(Integer<int64_t>{}) : with_real(type, body);
 }
 
 // For two types that are equal, or float and a 16-bit one.
 template <class Body>
-void with_real_pair(Real first, Real second, const Body& body) {
-  with_real(first == Real::kFloat ? second : first, [&](auto type) {
+void with_real_pair(Number first, Number second, const Body& body) {
+  with_real(first == Number::kFloat ? second : first, [&](auto type) {
     if (first == second) return body(type, type);
     if constexpr (sizeof(BitsOf<decltype(type)>) == 2) {
-      first == Real::kFloat ? body(Float{}, type) : body(type, Float{});
+      first == Number::kFloat ? body(Float{}, type) : body(type, Float{});
     }
   });
 }

@@ -14,15 +14,15 @@ __device__ int misalignment_of(const T* p) {
   return reinterpret_cast<uintptr_t>(p) % 16 / sizeof(T);
 }
 
-// kCopiers adjacent threads start an asynchronous copy of values[first, first + count) to `stage`
+// A warp starts an asynchronous copy of values[first, first + count) to `stage`
 // in shared memory, as the aligned vectors that contain them. Returns the first value's place in
 // `stage`. A vector that crosses either end of the `total` values is copied element by element.
-template <int kCopiers, class T>
+template <class T>
 __device__ int stage_values(const T* values, int64_t total, int64_t first, int count, T* stage) {
   constexpr int N = kPerVector<T>;
   const int misalignment = misalignment_of(values + first);
 #pragma unroll 1
-  for (int k = threadIdx.x % kCopiers * N; k < misalignment + count; k += kCopiers * N) {
+  for (int k = lane() * N; k < misalignment + count; k += kWarp * N) {
     const int64_t i = first - misalignment + k;
     if (i >= 0 && i + N <= total) {
       __pipeline_memcpy_async(stage + k, values + i, 16);

@@ -7,8 +7,6 @@
 
 namespace torchmask {
 
-const decltype(keep_mask) keep_mask("_keep_mask");
-
 namespace {
 
 void run_dropout(const Tensor& input, const Tensor& bias, const Tensor& residual,
@@ -20,8 +18,8 @@ void run_dropout(const Tensor& input, const Tensor& bias, const Tensor& residual
       output.numel(),
       {rule_of(seed, plan.p), layout_of(output.sizes(), concrete(plan.stream_strides), order),
        plan.first.expect_int()},
-      real_of(input.scalar_type()),
-      real_of(output.scalar_type()),
+      number_of(input.scalar_type()),
+      number_of(output.scalar_type()),
       view_of(input, order),
       view_of(bias, order),
       view_of(residual, order),
@@ -93,16 +91,6 @@ Tensor dropout_autograd(const Tensor& input, const OptionalTensor& bias,
       });
 }
 
-Tensor keep_mask_kernel(const Tensor& seed, double p, Shape shape, Shape stream_strides) {
-  Tensor mask = allocate(shape, seed.options().dtype(at::kBool));
-  if (mask.is_meta() || mask.numel() == 0) return mask;
-  const job::KeepMask job{mask.numel(),
-                          {rule_of(seed, p), layout_of(mask.sizes(), concrete(stream_strides)), 0},
-                          static_cast<uint8_t*>(mask.data_ptr())};
-  Backend(mask.device()).run(&job);
-  return mask;
-}
-
 }  // namespace
 
 SeededRule rule_of(const Tensor& seed, double p) {
@@ -137,10 +125,6 @@ TORCH_LIBRARY_FRAGMENT(torchmask, library) {
                    "float scale, float shift_kept, float shift_dropped, SymInt[] stream_strides, "
                    "SymInt first, ScalarType dtype) -> Tensor",
                    dropout_kernel, dropout_autograd);
-  define_primitive(
-      library,
-      "_keep_mask(Tensor seed, float p, SymInt[] shape, SymInt[] stream_strides) -> Tensor",
-      keep_mask_kernel);
 }
 
 }  // namespace torchmask

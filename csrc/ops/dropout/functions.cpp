@@ -74,7 +74,10 @@ Tensor dropout_mask(const Tensor& seed, double p, Shape shape, at::IntArrayRef s
   check_sizes(op, "shape", shape);
   const Tensor placed = device ? convert(seed, seed.options().device(*device)) : seed;
   check_dense(op, "the mask", placed);
-  return keep_mask(placed.reshape({}), p, shape, stream_strides(op, shape, shared_dims));
+  DropoutPlan plan = DropoutPlan::standard(p, stream_strides(op, shape, shared_dims));
+  plan.scale = 1;
+  const Tensor ones = placed.new_ones({}, at::kBFloat16).expand_symint(shape);
+  return apply_dropout(ones, {}, {}, placed.reshape({}), plan, at::kBFloat16).to(at::kBool);
 }
 
 Tensor dropout_add(const Tensor& input, const Tensor& residual, const OptionalTensor& bias,

@@ -33,8 +33,4 @@ SeededRule rule_of(const Tensor& seed, double p);
 // Whether one kernel can read one of these types and write the other.
 bool is_kernel_pair(ScalarType a, ScalarType b);
 
-// `seed` is on the result's device.
-extern const Operator<Tensor(const Tensor& seed, double p, Shape shape, Shape stream_strides)>
-    keep_mask;
-
 }  // namespace torchmask

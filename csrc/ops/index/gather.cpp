@@ -7,10 +7,9 @@ namespace torchmask {
 
 namespace {
 
-bool is_heavy(const Gpu& gpu, uint64_t output_bytes, int64_t indices) {
-  const Gpu::Tuning tuning = gpu.tuning();
-  return output_bytes >= tuning.heavy_gather_bytes &&
-         output_bytes / indices >= tuning.heavy_bytes_per_index;
+bool is_heavy(uint64_t output_bytes, int64_t indices) {
+  using namespace cuda::tuning;
+  return output_bytes >= kHeavyGatherBytes && output_bytes / indices >= kHeavyBytesPerIndex;
 }
 
 // The dispatcher takes no struct.
@@ -62,8 +61,8 @@ Tensor gather_real(const Tensor& input, const Address& at, Caller caller, const 
   };
   // With nothing to copy, the indices must still be in range. Before many bytes, a GPU checks them
   // in a kernel of their own, so that the host waits only for that one.
-  if (output.numel() == 0 || (backend.gpu() && checked.indices.fault &&
-                              is_heavy(*backend.gpu(), output.nbytes(), index.numel()))) {
+  if (output.numel() == 0 ||
+      (backend.gpu() && checked.indices.fault && is_heavy(output.nbytes(), index.numel()))) {
     checked.check_all(op, [&] { copy(checked.unreported()); });
   } else {
     copy(checked.indices);

@@ -16,10 +16,6 @@ void gather_into(const Backend& backend, const Tensor& table, const Span& span,
 void put_pairs(const Backend& backend, const Tensor& table, const Span& span,
                const Indices& indices, const Tensor& members);
 
-// As job::KeepLast, for at least one id.
-void keep_last(const Backend& backend, const Tensor& ids, int64_t size, const Tensor& output,
-               const Tensor& last = {});
-
 // As job::Scatter.
 void scatter_pairs(const Backend& backend, const Tensor& table, const Span& span,
                    const Indices& indices, const Tensor& members, Reduction reduction);

@@ -18,7 +18,14 @@ Tensor last_ids_kernel(const Tensor& index, SymInt length, int64_t mode, ScalarT
   const int64_t size = length.expect_int();
   const CheckedIndices checked(backend, index, size, {}, IndexMode(mode), check);
   const Tensor ids = checked.to_ids(dtype);
-  checked.raise_if_bad(op, [&] { keep_last(backend, ids, size, output); });
+  checked.raise_if_bad(op, [&] {
+    // The sort is stable, so the last member with each id is the last of a run of equal keys.
+    const int64_t n = ids.numel();
+    const Tensor sort = allocate(SymInt(2 * n), ids.options()), keys = sort.slice(0, n);
+    sort_into(backend, ids, size, sort, /*offsets=*/0);
+    keys.slice(0, 0, -1).masked_fill_(keys.slice(0, 0, -1).eq(keys.slice(0, 1)), kNoRow);
+    put_pairs(backend, output, {0}, resolved_indices(sort.slice(0, 0, n), n), keys);
+  });
   return output;
 }
 
@@ -55,16 +62,6 @@ Tensor put_rows_autograd(const Tensor& base, int64_t dim, const Tensor& ids, con
 }
 
 }  // namespace
-
-void keep_last(const Backend& backend, const Tensor& ids, int64_t size, const Tensor& output,
-               const Tensor& last) {
-  const int64_t members = ids.numel();
-  const Tensor slots = allocate(SymInt(LastOfEach::capacity_for(members, size)), ids.options());
-  const job::KeepLast job{{members, size, integers_of(ids), integers_of(slots), slots.numel()},
-                          integers_of(output),
-                          integers_of(last)};
-  backend.run(&job);
-}
 
 void put_rows_in_place(const Tensor& target, int64_t dim, const Tensor& ids, const Tensor& values) {
   with_put_derivatives(target, dim, ids, values, [&] {

@@ -1,6 +1,7 @@
 // The functions that write by an index, and gather, whose index is aligned as the scatters' is.
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/scalar_tensor.h>
 
 #include "../support/autograd.h"
@@ -168,6 +169,24 @@ Tensor index_copy(const Tensor& input, int64_t dim, const Tensor& index, const T
   return write_slices(op, input, dim, index, source, /*adds=*/false, check, kInPlace);
 }
 
+// embedding's max_norm, which scales down each named row whose norm exceeds the limit.
+void limit_norms(const Tensor& table, const Tensor& named, double limit, double order) {
+  const char* op = "embedding";
+  if (surely_equal(named.sym_numel(), 0) || surely_equal(table.sym_numel(), 0)) return;
+  TM_CHECK(table.is_complex() || (table.is_floating_point() && table.element_size() > 1), op,
+           ": max_norm needs a floating-point weight of 16 bits or more, but it has dtype ",
+           table.scalar_type());
+  Tensor ids = named.flatten();
+  if (TORCH_STATICALLY_KNOWN_TRUE(
+          ids.sym_numel().sym_gt(table.sym_size(0))))  // Read each just once.
+    ids = put_rows(ids.new_full_symint(table.sym_size(0), kNoRow), 0, ids, ids);
+  const Tensor rows = gather(table, {ids, kResolved, {0}}, {op});
+  const Tensor norms = at::linalg_vector_norm(rows, order, 1, /*keepdim=*/false,
+                                              c10::promoteTypes(rows.scalar_type(), at::kFloat));
+  rows.mul_(norms.add(1e-7).reciprocal_().mul_(limit).unsqueeze(1));
+  copy_rows(op, table, {ids.where(norms.gt(limit), kNoRow), kResolved, {0}}, rows, false, true);
+}
+
 Tensor scatter_aligned(const char* op, const Tensor& given, int64_t dim, const Tensor& given_index,
                        const Tensor& given_source, std::string_view name, bool includes_input,
                        bool check, bool in_place) {
@@ -219,6 +238,9 @@ Tensor scatter_reduce(const Tensor& input, int64_t dim, const Tensor& index, con
 TORCH_LIBRARY_FRAGMENT(torchmask, library) {
   define_function(library, "gather(Tensor input, int dim, Tensor index, bool check) -> Tensor",
                   gather_aligned);
+  define_function(library,
+                  "limit_norms_(Tensor(a!) table, Tensor ids, float limit, float order) -> ()",
+                  limit_norms);
   define_writers<index_add<false>, index_add<true>>(
       library, "index_add", "int dim, Tensor index, Tensor source, Scalar alpha, bool check");
   define_writers<index_copy<false>, index_copy<true>>(

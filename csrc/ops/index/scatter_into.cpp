@@ -1,9 +1,10 @@
 #include "scatter_into.h"
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/searchsorted.h>
 #include <ATen/ops/view_as_real.h>
 
-#include "../support/fill_value.h"
 #include "../support/in_place.h"
 #include "pairs.h"
 #include "strategy.h"
@@ -59,7 +60,7 @@ class Scatterer : Operands, Scattering {
 
  private:
   // Reduces out of place, and copies back the rows that the index names. If those are few, the copy
-  // holds only them: one for each member, of which the last with each id gets the result.
+  // holds only them, in the order of their ids.
   void through_copy() const {
     const auto [dim, dims, along] = at.span;
     const Tensor ids = checked_.to_ids(id_dtype(count_, axis_.length));
@@ -69,16 +70,12 @@ class Scatterer : Operands, Scattering {
     const auto listed = [&](int64_t n) {
       return replace_dims(output.sym_sizes(), dim, dims, SymInt(n));
     };
-    Tensor rows = allocate(SymInt(size), ids.options()), slots = ids, old;
-    if (size == axis_.length) {
-      put_pairs(backend_, rows.fill_(kNoRow), {0}, resolved_indices(ids, size), ids);
-      old = output.reshape_symint(listed(size));
-    } else {
-      slots = allocate(SymInt(size), ids.options());
-      keep_last(backend_, ids, axis_.length, rows, slots);
-      old = allocate(listed(size), output.options());
-      gather_into(backend_, output, {dim, dims}, resolved_indices(rows, axis_.length), {}, old);
-    }
+    const Tensor slots =
+        size == axis_.length ? ids : at::searchsorted(std::get<0>(ids.sort()), ids);
+    const Tensor rows = ids.new_full({size}, kNoRow),
+                 old = allocate(listed(size), output.options());
+    put_pairs(backend_, rows, {0}, resolved_indices(slots, size), ids);
+    gather_into(backend_, output, {dim, dims}, resolved_indices(rows, axis_.length), {}, old);
     const Tensor results = allocate(listed(size), output.options());
     scatter_into(results, old, members.reshape_symint(listed(count_)), {slots, kResolved, {dim}},
                  *this, {op_});
@@ -99,40 +96,37 @@ class Scatterer : Operands, Scattering {
   void without_sort(ScalarType wide) const {
     if (!in_place_) {
       const Tensor results = wide != dtype_ ? allocate_like(output, wide) : output;
-      reduce_into(with_base(results), checked_.indices);
+      reduce_into(base.defined() ? results.copy_(base) : results.zero_(), checked_.indices);
       return checked_.raise_if_bad(op_, [&] {
         if (wide != dtype_) output.copy_(results);
       });
     }
-    // In place, nothing is written until the indices have passed. A small output gathers its terms
-    // apart meanwhile, which costs less than a pass over the indices.
-    const bool must_check = checked_.indices.fault;
-    if (wide != dtype_ || (must_check && includes_base && output.nbytes() < at.index.nbytes() / 2))
-      return through_partials(wide);
-    if (must_check) checked_.check_all(op_);
+    if (wide != dtype_) return through_partials(wide);
+    // In place, nothing is written until the indices have passed.
+    if (checked_.indices.fault) checked_.check_all(op_);
     mark_changed(output);
     reduce_into(output, checked_.unreported());
   }
 
+  // In place, for 16 bits. The terms gather in a table of floats, and an element of it that keeps
+  // the bits of the identity got none. Adding -0.0 changes no number.
   void through_partials(ScalarType wide) const {
-    const Tensor partials = allocate_like(output, wide), reals = as_real(partials);
-    // Adding -0.0 changes no number, and a sum of terms has those bits only if all terms do.
-    const Scalar identity = is_sum(reduction) ? Scalar(-0.0) : identity_for(reduction, wide);
+    const Tensor partials = allocate(output.sym_sizes(), output.options().dtype(wide));
+    const Tensor reals = as_real(partials), target = as_real(output);
+    const float identity = is_sum(reduction) ? -0.0f : identity_of<float>(reduction);
     reals.fill_(identity);
     reduce_into(partials, checked_.indices);
+    const int64_t n = reals.numel();
+    const Tensor places =
+        at::arange(n, output.options().dtype(id_dtype(n, n)))
+            .masked_fill_(reals.view(at::kInt).view(n).eq(bit_cast<int>(identity)), kNoRow);
+    const Tensor results = is_sum(reduction)              ? reals.add_(target)
+                           : reduction == Reduction::kMax ? reals.maximum(target)
+                                                          : reals.minimum(target);
+    const Tensor rounded = results.to(target.scalar_type()).view(n);
     checked_.raise_if_bad(op_);
     mark_changed(output);
-    const job::MergePartials job{number_of(dtype_),
-                                 reduction,
-                                 reals.numel(),
-                                 reals.const_data_ptr(),
-                                 constant_of(identity, reals.scalar_type()),
-                                 view_of(as_real(output), memory_order(reals))};
-    backend_.run(&job);
-  }
-
-  Tensor with_base(const Tensor& results) const {
-    return base.defined() ? results.copy_(base) : results.zero_();
+    put_pairs(backend_, target, {0, target.dim()}, resolved_indices(places, n), rounded);
   }
 
   // An allocation that fails must leave `results` as it was, so all come first.
@@ -167,26 +161,16 @@ class Scatterer : Operands, Scattering {
     return at::full({}, value, output.options().dtype(dtype)).expand(shape);
   }
 
-  // A GPU writes all rows of the output if few of them get terms. After the sort, that would push
-  // the sorted lists out of the cache.
-  bool writes_base_first() const {
-    return backend_.gpu() && !in_place_ &&
-           count_ * axis_.inner * output.element_size() <
-               axis_.length * backend_.gpu()->tuning().search_bytes;
-  }
-
   void with_sort() const {
     const Terms terms(dtype_, axis_.outer, axis_.inner, members);
     const Tensor ids =
         at.sort.defined() ? at.index : checked_.to_ids(id_dtype(count_, axis_.length));
     const bool is_sorted = checked_.are_known_sorted(ids);
     std::optional<SegmentPlan> plan;
-    Tensor start = base;
     const auto reduce = [&] {
-      terms.spmm(backend_, *plan, reduction, start, base.defined() && includes_base, output);
+      terms.spmm(backend_, *plan, reduction, base, base.defined() && includes_base, output);
     };
     checked_.raise_if_bad(op_, [&] {
-      if (writes_base_first()) start = with_base(output);
       plan.emplace(backend_, ids, at.sort, axis_.length, is_sorted);
       if (!in_place_) reduce();
     });

@@ -37,10 +37,10 @@ bool skips_sort(const ScatterProblem& p, const Gpu* gpu) {
   const int64_t row = p.table.outer * p.table.inner, terms = p.members * row;
   if (!gpu)
     return narrow || terms + (passes ? p.table.length * row : 0) < cpu::tuning::kUnsortedElements;
-  const Gpu::Tuning tuning = gpu->tuning();
-  if (!passes && (terms < tuning.unsorted_elements || !p.is_contiguous)) return true;
-  return terms < tuning.unsorted_widened_elements ||
-         (narrow && (!is_sum(p.how.reduction) || p.members / p.table.length < tuning.crowded_row));
+  using namespace cuda::tuning;
+  if (!passes && (terms < kUnsortedElements || !p.is_contiguous)) return true;
+  return terms < kUnsortedWidenedElements ||
+         (narrow && (!is_sum(p.how.reduction) || p.members / p.table.length < kCrowdedRow));
 }
 
 bool writes_only_named_rows(const ScatterProblem& p, Strategy strategy) {

@@ -60,7 +60,7 @@ void* data_of(const Tensor& tensor) {
 
 Job::Weight weight_of(const Tensor& w) {
   if (!w.defined()) return {};
-  return {data_of(w), real_of(w.scalar_type()), w.stride(0), w.stride(1)};
+  return {data_of(w), number_of(w.scalar_type()), w.stride(0), w.stride(1)};
 }
 
 void run_fused(const Gpu& gpu, const Products& p, const Sizes& sizes, ScalarType compute) {
@@ -83,8 +83,8 @@ void run_fused(const Gpu& gpu, const Products& p, const Sizes& sizes, ScalarType
   const Job job{sizes.tokens,
                 sizes.features,
                 static_cast<int>(sizes.rank),
-                real_of(x_dtype),
-                real_of(compute),
+                number_of(x_dtype),
+                number_of(compute),
                 data_of(x),
                 data_of(y),
                 weight_of(w),
@@ -167,7 +167,7 @@ void Products::run(ScalarType compute) const {
   const Backend backend((x.defined() ? x : y).device());
   const Gpu* gpu = backend.gpu();
   if (gpu && compute != at::kDouble && gpu->has_tf32() && !suits_cublas(*this, sizes) &&
-      sizes.rank <= (seed.defined() ? Job::kMaxRank : gpu->tuning().undropped_rank)) {
+      sizes.rank <= (seed.defined() ? Job::kMaxRank : cuda::tuning::kUndroppedRank)) {
     run_fused(*gpu, *this, sizes, compute);
   } else {
     run_in_blocks(*this, sizes, compute, gpu && gpu->has_tf32());

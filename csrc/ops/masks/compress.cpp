@@ -14,9 +14,9 @@ namespace {
 // Whether to compute the selected rows' indices while the host waits for their count. The list then
 // needs room for every row, which is acceptable only if the input is far larger.
 bool lists_rows_early(const Tensor& input, const Axis& axis) {
-  if (!input.is_cuda()) return false;
-  const int64_t width = Backend(input.device()).gpu()->tuning().early_list_width;
-  return axis.inner >= width && int64_t(input.storage().nbytes()) / width >= axis.length;
+  constexpr int64_t width = cuda::tuning::kEarlyListWidth;
+  return input.is_cuda() && axis.inner >= width &&
+         int64_t(input.storage().nbytes()) / width >= axis.length;
 }
 
 Tensor positions_kernel(const Tensor& packed, Shape shape, OptionalSize size,

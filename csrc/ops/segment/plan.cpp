@@ -7,21 +7,6 @@ const decltype(group_by_offsets) group_by_offsets("_group_by_offsets");
 
 namespace {
 
-// Fills `sort`, which has room for `offsets` offsets: all of them, or none. If it has room for no
-// more, the ids are sorted already.
-void sort_into(const Backend& backend, const Tensor& ids, int64_t size, const Tensor& sort,
-               int64_t offsets) {
-  const int64_t members = ids.numel();
-  job::FindOffsets find{members, size, integers_of(ids), integers_of(sort)};
-  if (sort.numel() > offsets) {
-    const job::Sort job{members, size, find.keys, integers_of(sort, offsets + members),
-                        integers_of(sort, offsets)};
-    backend.run(&job);
-    find.keys = job.keys;
-  }
-  if (offsets > 0) backend.run(&find);
-}
-
 std::tuple<Tensor, Tensor> group_by_ids_kernel(const Tensor& index, SymInt size, ScalarType dtype,
                                                bool check) {
   const c10::InferenceMode off(false);  // A Groups may outlive the mode, and then be saved.
@@ -70,6 +55,19 @@ std::tuple<Tensor, Tensor> group_by_offsets_kernel(const Tensor& offsets, SymInt
 
 }  // namespace
 
+void sort_into(const Backend& backend, const Tensor& ids, int64_t size, const Tensor& sort,
+               int64_t offsets) {
+  const int64_t members = ids.numel();
+  job::FindOffsets find{members, size, integers_of(ids), integers_of(sort)};
+  if (sort.numel() > offsets) {
+    const job::Sort job{members, size, find.keys, integers_of(sort, offsets + members),
+                        integers_of(sort, offsets)};
+    backend.run(&job);
+    find.keys = job.keys;
+  }
+  if (offsets > 0) backend.run(&find);
+}
+
 void check_covers(const char* op, const SymInt& size, const SymInt& rows) {
   TM_CHECK(equal(size, rows), op,
            ": a Groups that serves as an index must have a group for each of the ", rows,
@@ -102,7 +100,7 @@ SegmentPlan::SegmentPlan(const Backend& backend, const Tensor& ids, const Tensor
 bool SegmentPlan::gains_from_sorting(const Backend& backend, const Tensor& list) const {
   return backend.gpu() && segments.order.data && list.defined() &&
          list.numel() == segments.members && list.is_contiguous() &&
-         segments.members >= backend.gpu()->tuning().uncached_members;
+         segments.members >= cuda::tuning::kUncachedMembers;
 }
 
 Tensor SegmentPlan::sorted(const Backend& backend, const Tensor& list) const {

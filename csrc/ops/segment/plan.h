@@ -16,6 +16,11 @@ extern const Operator<std::tuple<Tensor, Tensor>(const Tensor& offsets, SymInt m
                                                  ScalarType dtype, bool check, std::string_view op)>
     group_by_offsets;
 
+// Fills `sort`, which has room for `offsets` offsets: all of them, or none. If it has room for no
+// more, the ids are sorted already.
+void sort_into(const Backend& backend, const Tensor& ids, int64_t size, const Tensor& sort,
+               int64_t offsets);
+
 // Raises unless a Groups of this size can be an index into this many rows.
 void check_covers(const char* op, const SymInt& size, const SymInt& rows);
 

@@ -6,24 +6,6 @@ namespace {
 // Rows narrower than this cost less to read at random than their results do to write so.
 constexpr int64_t kSortedRowBytes = 64;
 
-// The fan-out doubles each time that twice as many rows fit a warp. It fixes the order of the
-// additions, so it must not depend on strides or alignment.
-int fan_out_bits(const Backend& backend, const job::Terms& terms, const Segments& groups) {
-  int bits = kFanOutBits;
-  const bool has_kernel = backend.gpu() && groups.offsets.data && !groups.keys.wide &&
-                          accumulator_size(terms.type) == sizeof(float) && !terms.slopes.kind &&
-                          terms.heads == 1;
-  // Each outer slice gets warps of its own, which few members would leave idle.
-  if (!has_kernel || groups.members < kMostEntries) return bits;
-  const Gpu::Tuning tuning = backend.gpu()->tuning();
-  const int64_t row_bytes = terms.inner * size_of(terms.type);
-  const bool are_long = groups.members / kFanOut >= groups.rows;
-  if (row_bytes > (are_long ? tuning.narrow_row_bytes_of_long_groups : tuning.narrow_row_bytes))
-    return bits;
-  for (int lanes = 32; lanes / 2 >= ceil_div(row_bytes, 16); lanes /= 2) ++bits;
-  return bits;
-}
-
 }  // namespace
 
 ScalarType reduced_as(ScalarType dtype) {
@@ -36,24 +18,6 @@ ScalarType reduced_as(ScalarType dtype) {
 ScalarType accumulator_of(ScalarType dtype) {
   if (at::isIntegralType(dtype, /*includeBool=*/true)) return at::kLong;
   return c10::toRealValueType(dtype) == at::kDouble ? at::kDouble : at::kFloat;
-}
-
-Number number_of(ScalarType dtype) {
-  switch (c10::toRealValueType(dtype)) {
-    case at::kHalf:
-      return Number::kHalf;
-    case at::kBFloat16:
-      return Number::kBFloat16;
-    case at::kFloat:
-      return Number::kFloat;
-    case at::kDouble:
-      return Number::kDouble;
-    case at::kInt:
-      return Number::kInt32;
-    default:
-      TORCH_INTERNAL_ASSERT(dtype == at::kLong);
-      return Number::kInt64;
-  }
 }
 
 Tensor mean_by_limbs(const Tensor& terms, const Tensor& base, int64_t members,
@@ -190,10 +154,9 @@ void Terms::spmm_as_given(const Backend& backend, const SegmentPlan& plan, Reduc
   const Segments& groups = plan.segments;
   if (base.defined() && !base.is_contiguous()) base = output.copy_(base);
 
-  const int bits = fan_out_bits(backend, job_, groups);
   c10::SmallVector<int64_t, 8> spans;
   int64_t blocks = 0;
-  for (int64_t span = 1 << bits; plan.longest / span >= kLeastPartials; span <<= bits) {
+  for (int64_t span = kFanOut; plan.longest / span >= kLeastPartials; span *= kFanOut) {
     spans.push_back(span);
     blocks += groups.members / span;
   }
@@ -205,7 +168,7 @@ void Terms::spmm_as_given(const Backend& backend, const SegmentPlan& plan, Reduc
                 groups, start,
                 0,      nullptr,
                 false,  start,
-                true,   bits};
+                true};
   for (const int64_t span : spans) {
     job.segments.block_span = span;
     job.segments.rows = groups.members / span;
@@ -222,8 +185,7 @@ void Terms::spmm_as_given(const Backend& backend, const SegmentPlan& plan, Reduc
          base.defined() ? base.const_data_ptr() : nullptr,
          base.defined() && includes_base,
          output.data_ptr(),
-         output.scalar_type() != dtype_,
-         bits};
+         output.scalar_type() != dtype_};
   backend.run(&job);
 }
 

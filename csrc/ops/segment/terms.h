@@ -9,8 +9,6 @@ namespace torchmask {
 ScalarType reduced_as(ScalarType dtype);
 // Of sums, and so of weights. It is real for a complex dtype.
 ScalarType accumulator_of(ScalarType dtype);
-// For a dtype that is reduced as itself. A complex number is two real ones.
-Number number_of(ScalarType dtype);
 
 // The mean of int64 terms, whose sum may overflow. `sum` reduces one limb of the terms, and of the
 // optional base, at a time, and long division joins the results.

@@ -6,24 +6,13 @@
 #include <c10/util/FunctionRef.h>
 
 #include "../../core/jobs.h"
+#include "../../cuda/tuning.h"
 
 namespace torchmask {
 
 // Every call concerns the current device and its current stream.
 class Gpu {
  public:
-  // The constants of cuda/tuning.h that operators need. They pass through here so that retuning
-  // rebuilds only the CUDA library.
-  struct Tuning {
-    uint64_t heavy_gather_bytes, heavy_bytes_per_index;
-    int64_t early_list_width;
-    int64_t unsorted_elements, unsorted_widened_elements, crowded_row, long_sort;
-    int64_t uncached_members, search_bytes;
-    int64_t narrow_row_bytes, narrow_row_bytes_of_long_groups;
-    int64_t undropped_rank;
-  };
-
-  virtual Tuning tuning() const = 0;
   virtual void run(job::AnyJob job) const = 0;
   virtual void run(job::AnyGpuJob job) const = 0;
   virtual c10::DataPtr allocate_pinned(size_t bytes) const = 0;

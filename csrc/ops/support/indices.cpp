@@ -150,7 +150,7 @@ Indices CheckedIndices::unreported() const {
 
 bool CheckedIndices::are_known_sorted(const Tensor& ids) const {
   const Gpu* gpu = backend_.gpu();
-  if (ids.numel() < 2 || !indices.fault || (gpu && ids.numel() < gpu->tuning().long_sort))
+  if (ids.numel() < 2 || !indices.fault || (gpu && ids.numel() < cuda::tuning::kLongSort))
     return false;
   const c10::DataPtr mailbox = backend_.mailbox(sizeof(int64_t));
   const job::FindDescent job{ids.numel(), integers_of(ids), new (mailbox.get()) int64_t{0}};

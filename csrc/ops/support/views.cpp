@@ -34,11 +34,12 @@ at::DimVector memory_order(const Tensor& tensor) {
   return order;
 }
 
-Real real_of(ScalarType dtype) {
-  if (dtype == at::kHalf) return Real::kHalf;
-  if (dtype == at::kBFloat16) return Real::kBFloat16;
-  TORCH_INTERNAL_ASSERT(dtype == at::kFloat || dtype == at::kDouble);
-  return dtype == at::kFloat ? Real::kFloat : Real::kDouble;
+Number number_of(ScalarType dtype) {
+  const ScalarType real = c10::toRealValueType(dtype);
+  const ScalarType all[] = {at::kHalf, at::kBFloat16, at::kFloat, at::kDouble, at::kInt, at::kLong};
+  const auto found = std::find(std::begin(all), std::end(all), real);
+  TORCH_INTERNAL_ASSERT(found != std::end(all));
+  return Number(found - all);
 }
 
 void Widening::allow_for(const View& view) {

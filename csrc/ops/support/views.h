@@ -10,7 +10,8 @@ namespace torchmask {
 Layout layout_of(at::IntArrayRef sizes, at::IntArrayRef strides, at::IntArrayRef order = {});
 View view_of(const Tensor& tensor, at::IntArrayRef order = {});
 at::DimVector memory_order(const Tensor& tensor);
-Real real_of(ScalarType dtype);
+// For a dtype that the kernels have. A complex number is two real ones.
+Number number_of(ScalarType dtype);
 
 // Vectorises a copy: treats adjacent elements of each row as one wider element, of up to 16 bytes,
 // as far as every operand's strides and alignment allow.
