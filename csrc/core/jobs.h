@@ -18,7 +18,7 @@ using AnyJob = std::variant<const Dropout*, const Pack*, const CountBefore*, con
                             const Positions*, const Pad*, const Merge*, const Fill*, const Resolve*,
                             const FindDescent*, const Gather*, const Sort*, const FindOffsets*,
                             const FindIds*, const Spmm*, const Sddmm*, const ReluMask*,
-                            const SoftmaxStep*, const CopyPairs*, const Scatter*>;
+                            const WriteTerms*, const CopyPairs*, const Scatter*>;
 
 // Jobs that only a GPU has, because they need tensor cores, or serve asynchronous
 // execution.

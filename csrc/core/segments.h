@@ -7,13 +7,10 @@
 // just its head and its tail, and the order of its additions depends only on where it lies.
 #pragma once
 
-#include <type_traits>
-
 #include "indices.h"
+#include "reducer.h"
 
 namespace torchmask {
-
-enum class Reduction { kSum, kMean, kMax, kMin };
 
 constexpr int kFanOutBits = 5, kFanOut = 1 << kFanOutBits;
 // A level is built only if a segment may have this many partial results on it, since each costs a
@@ -101,57 +98,6 @@ TM_INLINE int64_t count_below(const Integers& sorted, int64_t n, uint64_t value)
     }
   }
   return low;
-}
-
-// The arithmetic, in an accumulator F. Integers wrap around.
-
-template <class F>
-using Wrapping = std::conditional_t<std::is_integral_v<F>, uint64_t, F>;
-
-template <class F>
-TM_INLINE F plus(F a, F b) {
-  return static_cast<Wrapping<F>>(a) + static_cast<Wrapping<F>>(b);
-}
-
-template <class F>
-TM_INLINE F times(F a, F b) {
-  return static_cast<Wrapping<F>>(a) * static_cast<Wrapping<F>>(b);
-}
-
-// NaN wins.
-template <class F>
-TM_INLINE F extreme(bool is_max, F a, F b) {
-  return (b != b) | (is_max ? b > a : b < a) ? b : a;
-}
-
-TM_INLINE constexpr bool is_sum(Reduction reduction) {
-  return reduction == Reduction::kSum || reduction == Reduction::kMean;
-}
-
-template <class F>
-TM_INLINE F identity_of(Reduction reduction) {
-  if (is_sum(reduction)) return 0;
-  if constexpr (std::is_integral_v<F>) {
-    return reduction == Reduction::kMax ? INT64_MIN : INT64_MAX;
-  } else {
-    return reduction == Reduction::kMax ? -HUGE_VAL : HUGE_VAL;
-  }
-}
-
-// That of integers is rounded down, as in torch.
-template <class F>
-TM_INLINE F mean_of(F sum, int64_t count) {
-  if constexpr (std::is_integral_v<F>) {
-    return sum / count - (sum % count < 0);
-  } else {
-    return sum / static_cast<F>(count);
-  }
-}
-
-// Whether a term is the maximum or minimum `result`.
-template <class F>
-TM_INLINE bool attains(F term, F result) {
-  return term == result || (term != term && result != result);
 }
 
 }  // namespace torchmask

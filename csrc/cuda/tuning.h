@@ -11,8 +11,8 @@ constexpr int kThreads = 128;
 // Resident threads a multiprocessor, for __launch_bounds__, which limits their registers.
 constexpr int kDropoutThreads = 768;
 constexpr int kProductThreads = 512;
-constexpr int kReduceThreads = 896, kScalarReduceThreads = 512, kTiedSumThreads = 640;
-constexpr int kDotThreads = 1024, kSlopedDotThreads = 768;
+constexpr int kReduceThreads = 896, kScalarReduceThreads = 512, kTieMaskThreads = 640;
+constexpr int kDotThreads = 1024, kAnyDotThreads = 768;
 
 // 16-byte vectors that a thread has in flight.
 constexpr int kDropoutVectors = 4;
@@ -21,7 +21,7 @@ constexpr int kFillVectors = 4;
 constexpr int kPackVectors = 8;
 constexpr int kRowVectors = 2;
 constexpr int kReduceVectors = 4, kScalarReduceVectors = 8;
-constexpr int kDotVectors = 4, kSlopedDotVectors = 2;
+constexpr int kDotVectors = 4, kMessageDotVectors = 2;
 constexpr int kTermVectors = 4;
 
 // Single elements that a thread has in flight.

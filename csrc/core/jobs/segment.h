@@ -1,6 +1,7 @@
 #pragma once
 
 #include "../element.h"
+#include "../message.h"
 #include "../segments.h"
 
 namespace torchmask::job {
@@ -61,79 +62,39 @@ struct Weights {
   }
 };
 
-// A maximum and a ReLU are piecewise linear. So their derivatives are sums in which each element of
-// each term is multiplied by a slope, which is worked out from two more rows, or read from a mask.
-struct Slopes {
-  enum Kind {
-    kOnes,
-    kTiesOfGroup,   // A tie mask: 1 where right * weights attains the result `left`, and else 0.
-    kTiesOfSource,  // The same with `left` and `right` exchanged.
-    kLeakyRelu,     // 1 where left + right is positive, and else `negative_slope`.
-    kBits,          // 1 where the member's bit is set, and else 0.
-    kFactors,       // `left` itself.
-    kRelu,          // No slope: the term is relu(left + right), and there are no values.
-  };
-
-  Kind kind = kOnes;
-  Rows left, right;  // By group or by member, and by source.
-  bool left_is_by_member = false;
-  Weights weights;
-  // A row of whole bytes for each member, in which column 0 is the lowest bit.
-  const uint8_t* bits = nullptr;
+// A message, with the rows that it reads besides the values.
+struct Message {
+  message::Kind kind = message::kWeighted;
+  Rows left, right;
+  bool left_is_by_member = false;  // Otherwise it has a row for each group.
+  // For the ties of a weighted maximum. One of the two rows is multiplied by these, and rounded as
+  // the maximum was when it was stored.
+  Weights tie_weights;
+  bool weighs_left = false;
+  const uint8_t* bits = nullptr;  // Whole bytes for each member, with column 0 in the lowest bit.
   double negative_slope = 0;
 
-  TM_INLINE bool are_ties() const { return kind == kTiesOfGroup || kind == kTiesOfSource; }
-
-  // Calls `body` with the kind as a constant, so that a loop over elements there has no branch.
-  template <class Body>
-  TM_INLINE void with_kind(const Body& body) const {
-    switch (kind) {
-      case kTiesOfGroup:
-        return body(std::integral_constant<Kind, kTiesOfGroup>{});
-      case kTiesOfSource:
-        return body(std::integral_constant<Kind, kTiesOfSource>{});
-      case kLeakyRelu:
-        return body(std::integral_constant<Kind, kLeakyRelu>{});
-      case kBits:
-        return body(std::integral_constant<Kind, kBits>{});
-      case kFactors:
-        return body(std::integral_constant<Kind, kFactors>{});
-      default:
-        return body(std::integral_constant<Kind, kRelu>{});
-    }
-  }
-
-  // `weigh` multiplies by the weight, and rounds as the result was when it was stored.
-  template <Kind kKind, class F, class Weigh>
-  TM_INLINE F times(F term, F of_left, F of_right, bool bit, const Weigh& weigh) const {
-    const F sum = of_left + of_right;
-    if (kKind == kTiesOfGroup) return attains(weigh(of_right), of_left) ? term : F{0};
-    if (kKind == kTiesOfSource) return attains(weigh(of_left), of_right) ? term : F{0};
-    if (kKind == kLeakyRelu) return term * (sum <= 0 ? static_cast<F>(negative_slope) : F{1});
-    if (kKind == kBits) return bit ? term : F{0};
-    if (kKind == kFactors) return term * of_left;
-    return sum <= 0 ? F{0} : sum;
+  // A member without a source sends zeros, which may tie. So it still needs its group's row.
+  TM_INLINE bool compares() const {
+    return kind == message::kTieMask || kind == message::kTieCount;
   }
 };
 
 // One end of each edge: a row, or kNoRow. A null list gives member j row j.
 struct Ends {
   Integers rows;
-  // Then they are listed in the job's order, and not by member. An SpMM that needs nothing else by
-  // member then has no order: its weights are listed so too.
-  bool are_sorted = false;
+  bool are_sorted = false;  // Whether the list follows the job's order, and not the members'.
 };
 
-// Member j's term is weights[j, head] * values[o, sources[j], head, :], times its slopes. It is
-// zeros if its source is kNoRow.
+// Member j's term is its message, whose value is weights[j, head] * values[o, sources[j], head, :].
+// The term is zeros if its source is kNoRow.
 struct Terms {
   Number type;
   int64_t outer, inner, heads;
   Rows values;
   Ends sources;
   Weights weights;
-  Slopes slopes;
-  bool counts_ties;  // Then there are no values, and each element is its slope.
+  Message message;
 
   TM_INLINE int64_t head_width() const { return inner / heads; }
   TM_INLINE int64_t mask_bytes() const { return ceil_div(inner, 8); }
@@ -157,45 +118,27 @@ struct Spmm {
   }
 };
 
-// A result for each member. All lists of integers are equally wide.
-struct Sddmm {
-  enum Form {
-    kTerms,  // output[o, j, :] is member j's term.
-    // output[j, head, part] is the dot product, as an accumulator, of one part of one head of that
-    // term with the same part of factors[groups[j]].
-    kDot,
-    kAdditive,  // The same, with the sum of the slopes' two rows for the factors.
-  };
-  static constexpr int64_t kPartWidth = 1 << 14;
-
-  Form form;
+// The jobs below have a result for each member. All their lists of integers are equally wide.
+struct EachMember {
   Terms terms;
   int64_t members;
   Integers order;  // Optional. Taking the members in this order reads one end's rows just once.
   Ends groups;
-  Rows factors;
   void* output;
 
-  TM_INLINE int64_t parts() const { return ceil_div(terms.head_width(), kPartWidth); }
   bool has_wide_lists() const { return groups.rows.wide || terms.sources.rows.wide; }
 };
 
-// The bits that are the slopes of terms of the kind kRelu, which have one outer row.
-struct ReluMask {
-  Terms terms;
-  int64_t members;
-  uint8_t* bits;
+// output[o, j, :] is member j's term. The output may be the message's `left`, if that is by member.
+struct WriteTerms : EachMember {};
+
+// A sampled dense-dense product: output[j, head] is the dot product, as an accumulator, of one head
+// of member j's term with that of factors[groups[j]]. Null factors stand for ones.
+struct Sddmm : EachMember {
+  Rows factors;
 };
 
-// The two elementwise steps of a softmax, on contiguous floats or doubles. With x = input[j, c] and
-// y = by_group[groups[j], c], output[j, c] is exp(x - y) or x / y. A member of no group gets 0.
-struct SoftmaxStep {
-  Number type;
-  bool divides;
-  int64_t members, inner;
-  Integers groups;
-  const void *input, *by_group;
-  void* output;
-};
+// Writes the bits that make a BitMask the derivative of these terms, which are a ReluAdd's.
+struct ReluMask : EachMember {};
 
 }  // namespace torchmask::job

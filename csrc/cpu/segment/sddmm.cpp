@@ -1,13 +1,38 @@
-// SDDMM, and the terms of a reduction written out member by member.
+// The jobs that have a result for each member: SDDMM, and its terms or their bits written out.
 #include "terms.h"
 
 namespace torchmask::cpu {
 namespace {
 
-using Job = job::Sddmm;
+// Calls body(term, member, columns) for each tile of each member's term, in accumulators.
+template <class F, class Body>
+void for_each_term_as(const job::EachMember& job, const job::Rows& factors, const Body& body) {
+  const job::Terms& terms = job.terms;
+  const Tiling tiling(terms, /*joins_heads=*/true);
+  const job::Rows& by_source = terms.message.right.data ? terms.message.right : terms.values;
+  const auto end_at = [&](const job::Ends& ends, int64_t position) {
+    return ends.rows[ends.are_sorted ? position : job.order[position]];
+  };
+  const int64_t row_bytes = greater<int64_t>(kCacheLine, terms.inner * size_of(terms.type));
+  parallel_for(terms.outer * job.members, grain_for(row_bytes), [&](int64_t begin, int64_t end) {
+    for (int64_t o = begin / job.members, k = begin % job.members; begin < end; ++begin) {
+      prefetch_row(by_source, terms, o,
+                   end_at(terms.sources, lesser(k + tuning::kRowsAhead, job.members - 1)));
+      const int64_t member = job.order[k], group = end_at(job.groups, k),
+                    source = group == kNoRow ? kNoRow : end_at(terms.sources, k);
+      tiling.for_each(o, [&](const Columns& at) {
+        TermMaker<F> maker(terms, at);
+        body(source == kNoRow ? kZeros<F> : maker.term(member, group, source, factors), member, at);
+      });
+      if (++k == job.members) k = 0, ++o;
+    }
+  });
+}
 
-int64_t end_of(const job::Ends& ends, const Job& job, int64_t position) {
-  return ends.rows[ends.are_sorted ? position : job.order[position]];
+template <class Body>
+void for_each_term(const job::EachMember& job, const job::Rows& factors, const Body& body) {
+  job.terms.type == Number::kDouble ? for_each_term_as<double>(job, factors, body)
+                                    : for_each_term_as<float>(job, factors, body);
 }
 
 // The order of the additions is fixed, and compilers make vectors of it.
@@ -23,89 +48,41 @@ F sum_of(const F* numbers, int n) {
   return (sums[0] + sums[2]) + (sums[1] + sums[3]) + rest;
 }
 
-template <class F>
-void visit(const Job& job, const Tiling& tiling, int64_t o, int64_t position) {
-  const job::Terms& terms = job.terms;
-  const int64_t ahead = lesser(position + tuning::kRowsAhead, job.members - 1);
-  prefetch_row(job.form == Job::kAdditive ? terms.slopes.right : terms.values, terms, o,
-               end_of(terms.sources, job, ahead));
-  const int64_t member = job.order[position], group = end_of(job.groups, job, position),
-                source = group == kNoRow ? kNoRow : end_of(terms.sources, job, position);
-  // This is job.parts(), without its division by the number of heads for each member.
-  const int64_t width = tiling.head_width(), parts = ceil_div(width, Job::kPartWidth);
-  F* dots = static_cast<F*>(job.output);
-  if (job.form != Job::kTerms) {
-    dots += member * terms.heads * parts;
-    std::fill_n(dots, terms.heads * parts, 0);
-    if (source == kNoRow) return;
-  }
-  tiling.for_each(o, [&](const Columns& at) {
-    TermMaker<F> maker(terms, at);
-    if (job.form == Job::kTerms) {
-      return narrow(terms.type, maker.term(member, group, source), at.n, job.output,
-                    (o * job.members + member) * terms.inner + at.first);
-    }
-    alignas(64) F buffer[kTile], value_buffer[kTile];
-    const F* factors =
-        maker.row(job.form == Job::kDot ? job.factors : terms.slopes.left, group, buffer);
-    if (job.form == Job::kAdditive) {
-      const F* others = maker.row(terms.slopes.right, source, value_buffer);
-      for (int c = 0; c < at.n; ++c) buffer[c] = factors[c] + others[c];
-      factors = buffer;
-    }
-    const F* values = maker.row(terms.values, source, value_buffer);
-    for (int c = 0; c < at.n; ++c) buffer[c] = values[c] * factors[c];
-    const F* products = maker.sloped(buffer, member, group, source);
-    F* dot = dots + at.head * parts + (at.first - at.head * width) / Job::kPartWidth;
-    for (int c = 0; c < at.n; c += at.head_width) *dot++ += sum_of(products + c, at.head_width);
-  });
-}
-
-template <class F>
-void write_relu_mask(const job::ReluMask& job, const Tiling& tiling, int64_t member) {
-  const job::Terms& terms = job.terms;
-  const int64_t ahead = lesser(member + tuning::kRowsAhead, job.members - 1);
-  prefetch_row(terms.slopes.right, terms, 0, terms.sources.rows[ahead]);
-  tiling.for_each(0, [&](const Columns& at) {
-    TermMaker<F> maker(terms, at);
-    const F* rectified = maker.term(member, 0, terms.sources.rows[member]);
-    alignas(64) uint8_t flags[kTile + 8];
-    for (int c = 0; c < at.n; ++c) flags[c] = rectified[c] != 0;  // NaN passes, as in torch.
-    std::fill_n(flags + at.n, 8, 0);
-    uint8_t* bits = job.bits + member * terms.mask_bytes() + at.first / 8;
-    for (int c = 0; c < at.n; c += 8) {
-      uint64_t eight;
-      memcpy(&eight, flags + c, 8);
-      bits[c / 8] = eight * 0x0102040810204080u >> 56;
-    }
-  });
-}
-
 }  // namespace
 
 template <>
-void run(const job::ReluMask& job) {
-  const auto write =
-      job.terms.type == Number::kDouble ? write_relu_mask<double> : write_relu_mask<float>;
-  const Tiling tiling(job.terms, /*joins_heads=*/true);
-  parallel_for(job.members, grain_for(job.terms.inner * size_of(job.terms.type)),
-               [&](int64_t begin, int64_t end) {
-                 for (int64_t member = begin; member < end; ++member) write(job, tiling, member);
-               });
+void run(const job::WriteTerms& job) {
+  for_each_term(job, {}, [&](const auto* term, int64_t member, const Columns& at) {
+    narrow(job.terms.type, term, at.n, job.output,
+           (at.o * job.members + member) * job.terms.inner + at.first);
+  });
 }
 
 template <>
-void run(const Job& job) {
-  const auto visit_one = job.terms.type == Number::kDouble ? visit<double> : visit<float>;
-  const Tiling tiling(job.terms, /*joins_heads=*/true);
-  const int64_t row_bytes = greater<int64_t>(kCacheLine, job.terms.inner * size_of(job.terms.type));
-  parallel_for(
-      job.terms.outer * job.members, grain_for(row_bytes), [&](int64_t begin, int64_t end) {
-        for (int64_t o = begin / job.members, k = begin % job.members, i = begin; i < end; ++i) {
-          visit_one(job, tiling, o, k);
-          if (++k == job.members) k = 0, ++o;
-        }
-      });
+void run(const job::Sddmm& job) {
+  const int64_t width = job.terms.head_width();
+  for_each_term(job, job.factors, [&](const auto* products, int64_t member, const Columns& at) {
+    auto* dot = static_cast<std::decay_t<decltype(*products)>*>(job.output) +
+                member * job.terms.heads + at.head;
+    const bool starts_head = at.first == at.head * width;
+    for (int c = 0; c < at.n; c += at.head_width, ++dot)
+      *dot = (starts_head ? 0 : *dot) + sum_of(products + c, at.head_width);
+  });
+}
+
+template <>
+void run(const job::ReluMask& job) {
+  for_each_term(job, {}, [&](const auto* term, int64_t member, const Columns& at) {
+    alignas(64) uint8_t flags[kTile + 8];
+    for (int c = 0; c < at.n; ++c) flags[c] = term[c] != 0;
+    std::fill_n(flags + at.n, 8, 0);
+    auto* bits = static_cast<uint8_t*>(job.output) + member * job.terms.mask_bytes() + at.first / 8;
+    for (int c = 0; c < at.n; c += 8) {
+      uint64_t eight;
+      memcpy(&eight, flags + c, 8);
+      bits[c / 8] = eight * 0x0102040810204080u >> 56;  // Gathers each byte's low bit.
+    }
+  });
 }
 
 }  // namespace torchmask::cpu

@@ -19,9 +19,9 @@ void with_entries(const Integers& list, const Body& body) {
 
 // Reduces segments of outer row `o`.
 template <class F>
-class Reducer {
+class SegmentReducer {
  public:
-  Reducer(const job::Spmm& job, int64_t o)
+  SegmentReducer(const job::Spmm& job, int64_t o)
       : job_(job), terms_(job.terms), o_(o), size_(size_of(job.terms.type)) {}
 
   void operator()(const Segment& segment) {
@@ -39,8 +39,8 @@ class Reducer {
     const HeadAndTail members = segment.climb(job_.levels > 0, job_.segments.block_span);
     const void* base =
         job_.includes_base ? static_cast<const char*>(job_.base) + start * size_ : nullptr;
-    terms_.slopes.kind ? take_sloped(members, job_.segments.keys[begin], base)
-                       : take_members(members, base);
+    is_weighted_ ? take_members(members, base)
+                 : take_messages(members, job_.segments.keys[begin], base);
 
     const F* level = static_cast<const F*>(job_.tree);
     int64_t blocks = job_.segments.members;
@@ -77,7 +77,7 @@ class Reducer {
     const int ahead_bytes = lesser<int>(at_.n * size_, tuning::kRowStartBytes);
     const auto find = [&](int i, int64_t k) {
       const int64_t source = sources[order[k]];
-      rows_[i] = kHasSources && source == kNoRow ? static_cast<const void*>(kZeros)
+      rows_[i] = kHasSources && source == kNoRow ? static_cast<const void*>(kZeros<F>)
                                                  : values + origin + source * stride;
       if constexpr (kHasOrder || kHasSources) {
         const int64_t next = origin + sources[order[lesser(k + tuning::kRowsAhead, last)]] * stride;
@@ -100,14 +100,14 @@ class Reducer {
       with_entries(terms_.sources.rows, [&](auto sources) { find_rows(ends, order, sources); });
     });
     for (int i = 0; i < count && terms_.weights.data; ++i)
-      weights_[i] = rows_[i] == kZeros ? 1 : terms_.weights.of<F>(order[ends[i]], at_.head);
+      weights_[i] = rows_[i] == kZeros<F> ? 1 : terms_.weights.of<F>(order[ends[i]], at_.head);
     rows_[ends.count] = base, weights_[ends.count] = 1;
     fold(terms_.type, terms_.weights.data ? weights_ : nullptr, ends.count + (base != nullptr),
          /*is_first=*/true);
   }
 
-  __attribute__((noinline)) void take_sloped(const HeadAndTail& ends, int64_t group,
-                                             const void* base) {
+  __attribute__((noinline)) void take_messages(const HeadAndTail& ends, int64_t group,
+                                               const void* base) {
     TermMaker<F> maker(terms_, at_);
     rows_[0] = base;
     fold(terms_.type, nullptr, base != nullptr, /*is_first=*/true);
@@ -123,18 +123,18 @@ class Reducer {
   __attribute__((always_inline)) void prefetch_term(int64_t position) const {
     const int64_t member = job_.segments.order[position], source = terms_.sources.rows[member];
     prefetch_row(terms_.values, terms_, o_, source);
-    prefetch_row(terms_.slopes.right, terms_, o_, source);
-    if (terms_.slopes.left_is_by_member) prefetch_row(terms_.slopes.left, terms_, o_, member);
+    prefetch_row(terms_.message.right, terms_, o_, source);
+    if (terms_.message.left_is_by_member) prefetch_row(terms_.message.left, terms_, o_, member);
   }
 
-  alignas(64) static constexpr F kZeros[kTile] = {};
   const job::Spmm& job_;
   const job::Terms& terms_;
   const int64_t o_;
   const int size_;
   const bool must_narrow_ = !job_.writes_accumulators && size_ != sizeof(F);
-  // A fold takes one weight a row, but sloped terms come to it weighed.
-  const Tiling tiling_{terms_, /*joins_heads=*/terms_.slopes.kind != job::Slopes::kOnes};
+  const bool is_weighted_ = terms_.message.kind == message::kWeighted;
+  // A fold takes one weight a row, and so one head. Other messages come to it as finished terms.
+  const Tiling tiling_{terms_, /*joins_heads=*/!is_weighted_};
   Columns at_;
   const std::array<Fold, 6>& folds_ = simd().fold;
   const void* rows_[kMostEntries];
@@ -151,11 +151,12 @@ void write_base(const job::Spmm& job, int64_t begin, int64_t end) {
            : memset(rows, 0, bytes);
 }
 
-// Those of one outer row. Without blocks or offsets, `begin` and `end` are positions of members.
+// Reduces some segments of one outer row. Without blocks or offsets, `begin` and `end` are
+// positions of members.
 template <class F>
 void reduce_segments(const job::Spmm& job, int64_t o, int64_t begin, int64_t end) {
   const Segments& segments = job.segments;
-  Reducer<F> reduce(job, o);
+  SegmentReducer<F> reduce(job, o);
   for (int64_t s = begin; s < end; ++s) {
     const Segment segment = segments.block_span ? segments.block(s)
                             : segments.offsets.data

@@ -369,7 +369,8 @@ int resident_blocks() {
   return by_device[device] = lesser(blocks, C::kResidentBlocks) * multiprocessors();
 }
 
-// The spans are as long as lets every block be resident, since each costs a part of w_out.
+// Each span of tokens writes a partial sum of w_out. So there are only as many spans as it takes
+// for the blocks to fill the GPU once.
 template <class C>
 bool launch_one_pass(const Job& job, const Queue& queue) {
   const int resident = resident_blocks<C>();

@@ -1,25 +1,9 @@
 // What a thread of the segmented reduction holds: the reduction so far of its columns.
 #pragma once
 
-#include "../support/warp.cuh"
 #include "terms.cuh"
 
 namespace torchmask::cuda {
-
-template <class F>
-__device__ F combine(Kind kind, bool is_max, F a, F b) {
-  if (kind != Kind::kExtreme) return plus(a, b);
-#if __CUDA_ARCH__ >= 800
-  if constexpr (std::is_same_v<F, float>) {  // A third of the instructions.
-    asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p max.NaN.f32 %0, %0, %1; @!p min.NaN.f32 %0, %0, "
-        "%1; }"
-        : "+f"(a)
-        : "f"(b), "r"(int{is_max}));
-    return a;
-  }
-#endif
-  return extreme(is_max, a, b);
-}
 
 // Floats share one reciprocal. A correction by the remainder then rounds each quotient as a
 // division would (Markstein, 1990), in a fraction of its code.
@@ -42,8 +26,10 @@ template <class Type, int N>
 constexpr int kPieces = kPerVector<BitsOf<Type>> / N;
 
 // The reduction so far of one thread's Columns, in the o-th of the job's outer slices.
-template <class Type, class Own, Kind kKind>
+template <class Type, class Own, class Reducer>
 class PartialResult {
+  static constexpr bool kSums = std::is_same_v<Reducer, Sum>;
+
  public:
   using F = typename Type::F;
   using Elements = typename Own::template Elements<Type>;
@@ -55,7 +41,7 @@ class PartialResult {
 
   __device__ void reset() {
 #pragma unroll
-    for (F& each : state_) each = kKind == Kind::kExtreme ? identity_of<F>(job_.reduction) : 0;
+    for (F& each : state_) each = kSums ? 0 : identity_of<F>(job_.reduction);
   }
 
   template <class Id>
@@ -70,11 +56,12 @@ class PartialResult {
   __device__ void fold(const Term& term) {
 #pragma unroll
     for (int e = 0; e < Own::kCount; ++e) {
-      state_[e] = combine<F>(kKind, job_.reduction == Reduction::kMax, state_[e], term(e));
+      state_[e] = Reducer::combine(job_.reduction, state_[e], term(e));
     }
   }
 
-  // Takes in the part of `segment` that is left above the members, from each level of the tree.
+  // Takes in the partial results that cover the middle of a long group, from each level of the
+  // tree.
   __device__ void take_partials(Segment segment) {
     const auto* level = static_cast<const F*>(job_.tree);
     int64_t blocks = job_.segments.members;
@@ -95,8 +82,7 @@ class PartialResult {
       const Elements base = columns_.template load<Type>(job_.base, start);
       fold([&](int e) { return base[e]; });
     }
-    if (kKind != Kind::kExtreme && job_.reduction == Reduction::kMean)
-      divide(state_, length + job_.includes_base);
+    if (kSums && job_.reduction == Reduction::kMean) divide(state_, length + job_.includes_base);
     if (sizeof(BitsOf<Type>) < sizeof(F) && job_.writes_accumulators) {
       columns_.store(job_.output, start, Own::template round<Accumulator<Type>>(state_));
     } else {

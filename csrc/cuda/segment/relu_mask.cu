@@ -21,17 +21,17 @@ __global__ __launch_bounds__(kThreads) void relu_mask_kernel(const
   for (int u = 0; u < kBatch; ++u)
     sources[u] = members[u] = lesser(batch * kBatch + u, job.members - 1);
   look_up(job.terms.sources.rows, sources);
-  SlopeOperands<Type, Byte> operands[kBatch];
+  OtherOperands<Type, Byte, AnyMessage> others[kBatch];
 #pragma unroll
   for (int u = 0; u < kBatch; ++u)
-    operands[u].load(job.terms, columns, 0, 0, members[u], Id{0}, sources[u]);
+    others[u].load(job.terms, columns, 0, 0, members[u], Id{0}, sources[u]);
 #pragma unroll
   for (int u = 0; u < kBatch; ++u) {
     uint32_t bits = 0;
 #pragma unroll
     for (int e = 0; e < 8; ++e)
-      bits |= !(operands[u].sum(e) <= 0) << e;  // NaN passes, as in torch.
-    job.bits[members[u] * row_bytes.value() + byte] = bits;
+      bits |= (others[u].term(message::ReluAdd{}, job.terms.message, e, 0) != 0) << e;
+    static_cast<uint8_t*>(job.output)[members[u] * row_bytes.value() + byte] = bits;
   }
 }
 
@@ -40,11 +40,10 @@ __global__ __launch_bounds__(kThreads) void relu_mask_kernel(const
 template <>
 void run(const job::ReluMask& job, const Queue& queue) {
   const int64_t bytes = job.terms.mask_bytes();
-  with_real_pieces(
-      job.terms, {}, nullptr, job.terms.sources.rows.wide, [&](auto type, auto n, auto id) {
-        launch(queue, relu_mask_kernel<decltype(type), decltype(n)::value, decltype(id)>,
-               ceil_div(ceil_div(job.members, kBatch) * bytes, kThreads), job, Divider(bytes));
-      });
+  with_real_pieces(job.terms, {}, nullptr, job.has_wide_lists(), [&](auto type, auto n, auto id) {
+    launch(queue, relu_mask_kernel<decltype(type), decltype(n)::value, decltype(id)>,
+           ceil_div(ceil_div(job.members, kBatch) * bytes, kThreads), job, Divider(bytes));
+  });
 }
 
 }  // namespace torchmask::cuda

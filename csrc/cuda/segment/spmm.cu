@@ -6,12 +6,13 @@ namespace {
 
 template <class Type, int N, class Id, bool kHasHeads>
 void sum_or_extreme(const job::Spmm& job, const Queue& queue) {
-  is_sum(job.reduction) ? launch_spmm<Type, N, Kind::kSum, Id, kHasHeads>(job, queue)
-                        : launch_spmm<Type, N, Kind::kExtreme, Id, kHasHeads>(job, queue);
+  is_sum(job.reduction)
+      ? launch_spmm<SpmmForm<Type, N, Id, message::Weighted, Sum, kHasHeads>>(job, queue)
+      : launch_spmm<SpmmForm<Type, N, Id, message::Weighted, Extreme, kHasHeads>>(job, queue);
 }
 
 template <class Type, int N, class Id>
-void spmm_plain(const job::Spmm& job, const Queue& queue) {
+void spmm_weighted(const job::Spmm& job, const Queue& queue) {
   if constexpr (N == kPerVector<BitsOf<Type>>) {
     if (job.terms.heads == 1) return sum_or_extreme<Type, N, Id, false>(job, queue);
   }
@@ -32,11 +33,11 @@ template <>
 void run(const job::Spmm& job, const Queue& queue) {
   if (!job.segments.block_span && job.base != job.output) write_base(job, queue);
   if (job.segments.members == 0) return;
-  if (job.terms.slopes.kind) return spmm_sloped(job, queue);
+  if (job.terms.message.kind != message::kWeighted) return spmm_of_message(job, queue);
   with_pieces(job.terms, {job.base}, job.output, [&](auto type, auto n) {
     using Type = decltype(type);
-    job.segments.keys.wide ? spmm_plain<Type, 1, int64_t>(job, queue)
-                           : spmm_plain<Type, decltype(n)::value, int32_t>(job, queue);
+    job.segments.keys.wide ? spmm_weighted<Type, 1, int64_t>(job, queue)
+                           : spmm_weighted<Type, decltype(n)::value, int32_t>(job, queue);
   });
 }
 

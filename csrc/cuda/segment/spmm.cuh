@@ -7,27 +7,52 @@
 
 namespace torchmask::cuda {
 
-// One thread's columns of one group after another. Id is the type of the job's lists.
-// Without kHasHeads the job must have one head and no slopes, which spares registers.
-template <class Type, int N, Kind kKind, class Id, bool kHasHeads>
-class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> {
-  using Own = Columns<N, kPieces<Type, N>>;
-  using Base = PartialResult<Type, Own, kKind>;
+// What an SpMM kernel is compiled for. N is that of Columns, and Id is the type of the job's lists.
+// Without kHasHeads the job must have one head and the message Weighted, which spares registers.
+template <class TypeArg, int kN, class IdArg, class MessageArg, class ReducerArg = Sum,
+          bool kHeads = true>
+struct SpmmForm {
+  using Type = TypeArg;
+  using Id = IdArg;
+  using Message = MessageArg;
+  using Reducer = ReducerArg;
+  using Own = Columns<kN, kPieces<Type, kN>>;
+  static constexpr int N = kN;
+  static constexpr bool kHasHeads = kHeads;
+
+  // The kernels for single messages serve the gradients of layers. Those of a maximum have no
+  // weights, and in GATv2's all members share one row of values.
+  static constexpr bool kHoldsRowOfGroup = !kIsAny<Message> && !kIsWeighted<Message>;
+  static constexpr bool kHasOneRowOfValues = std::is_same_v<Message, message::LeakySlope>;
+  static constexpr bool kHasWeights = !kHoldsRowOfGroup || kHasOneRowOfValues;
+
+  // More operands, and rows that are not made of vectors, need more registers.
+  static constexpr int kResidentThreads = N == 1 || kIsAny<Message> ? tuning::kScalarReduceThreads
+                                          : std::is_same_v<Message, message::TieMask>
+                                              ? tuning::kTieMaskThreads
+                                              : tuning::kReduceThreads;
+};
+
+// One thread's columns of one group after another.
+template <class Form, class Base = PartialResult<typename Form::Type, typename Form::Own,
+                                                 typename Form::Reducer>>
+class GroupWalker : public Base {
+  using Id = typename Form::Id;
+  using Message = typename Form::Message;
   using Base::job_, Base::columns_, Base::o_, Base::load, Base::fold, Base::write, Base::reset;
   using typename Base::Elements, typename Base::F;
-  static constexpr bool kSloped = kKind >= Kind::kSloped, kHoldsRowOfGroup = kKind > Kind::kSloped;
-  static constexpr bool kHasWeights = kKind != Kind::kTieCount && kKind != Kind::kTiedSum;
-  // Members in flight. Each piece of each of their rows takes at least a register.
+  // The members in flight. Each piece of each of their rows takes at least a register.
   static constexpr int kBatch =
-      (N > 1 && !kSloped ? tuning::kReduceVectors : tuning::kScalarReduceVectors) * 16 /
-      sizeof(Elements) / (kSloped ? 2 : 1);
+      (Form::N > 1 && kIsWeighted<Message> ? tuning::kReduceVectors
+                                           : tuning::kScalarReduceVectors) *
+      16 / sizeof(Elements) / (kIsWeighted<Message> ? 1 : 2);
 
  public:
-  __device__ Reducer(const job::Spmm& job, int64_t o, int64_t head, const Own& columns,
-                     int64_t first)
+  __device__ GroupWalker(const job::Spmm& job, int64_t o, int64_t head,
+                         const typename Form::Own& columns, int64_t first)
       : Base(job, o, columns), head_(head), group_(entry<Id>(job.segments.keys, first)) {
     open_group();
-    if (kKind == Kind::kLeakySum) only_values_ = load(job.terms.values, 0, true);
+    if (Form::kHasOneRowOfValues) only_values_ = load(job.terms.values, 0, true);
   }
 
   // Writes each group but the last, which stays open.
@@ -43,21 +68,20 @@ class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> 
         groups[u] = entry(job_.segments.keys, positions[u]);
       }
       look_up(job_.segments.order, members);
-      read_weights(kHasWeights ? terms.weights : job::Weights{}, members, kHasHeads ? head_ : 0,
-                   weights);
-      find_ends({terms.sources.rows, kHasHeads && terms.sources.are_sorted}, positions, members,
-                sources);
-
+      read_weights(Form::kHasWeights ? terms.weights : job::Weights{}, members,
+                   Form::kHasHeads ? head_ : 0, weights);
+      find_ends({terms.sources.rows, Form::kHasHeads && terms.sources.are_sorted}, positions,
+                members, sources);
       Elements values[kBatch];
-      SlopeOperands<Type, Own, kKind> operands[kBatch];
+      OtherOperands<typename Form::Type, typename Form::Own, Message> others[kBatch];
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
         const bool reads = first + u < ends.count && groups[u] != kNoRow && sources[u] != kNoRow;
-        values[u] = kKind == Kind::kLeakySum
-                        ? only_values_
-                        : load(terms.values, sources[u], reads && (!kSloped || terms.values.data));
-        if constexpr (kSloped)
-          operands[u].load(terms, columns_, o_, head_, members[u], groups[u], sources[u]);
+        values[u] =
+            Form::kHasOneRowOfValues
+                ? only_values_
+                : load(terms.values, sources[u], reads && (!kIsAny<Message> || terms.values.data));
+        others[u].load(terms, columns_, o_, head_, members[u], groups[u], sources[u]);
       }
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
@@ -68,21 +92,14 @@ class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> 
           group_ = groups[u], opened_at_ = first + u;
           open_group();
         }
-        if (kKind == Kind::kLeakySum && sources[u] == kNoRow) continue;
-        if (kHoldsRowOfGroup) operands[u].use_row_of_group(row_of_group_);
+        if (Form::kHasOneRowOfValues && sources[u] == kNoRow) continue;
+        if (Form::kHoldsRowOfGroup) others[u].left = row_of_group_;
         if (sources[u] == kNoRow) weights[u] = 1;  // It may be NaN.
-        const auto term = [&](int e) { return times(values[u][e], weights[u]); };
-        if constexpr (kSloped) {
-          const bool counts = kKind == Kind::kSloped ? terms.counts_ties : kKind == Kind::kTieCount;
-          with_slope_kind<kKind>(terms.slopes, [&](auto kind) {
-            fold([&](int e) {
-              return operands[u].template times<decltype(kind)::value>(terms.slopes, e,
-                                                                       counts ? F{1} : term(e));
-            });
+        with_message<Message>(terms.message, [&](auto actual) {
+          fold([&](int e) {
+            return others[u].term(actual, terms.message, e, times(values[u][e], weights[u]));
           });
-        } else {
-          fold(term);
-        }
+        });
       }
     }
   }
@@ -94,12 +111,11 @@ class Reducer : public PartialResult<Type, Columns<N, kPieces<Type, N>>, kKind> 
 
  private:
   __device__ void open_group() {
-    if (kHoldsRowOfGroup) row_of_group_ = load(job_.terms.slopes.left, group_, group_ != kNoRow);
+    if (Form::kHoldsRowOfGroup)
+      row_of_group_ = load(job_.terms.message.left, group_, group_ != kNoRow);
   }
 
-  // Rows that stay in registers: the slopes' row of the open group, and under kLeakySum the one row
-  // of values that all members share.
-  Elements row_of_group_, only_values_;
+  Elements row_of_group_, only_values_;  // These stay in registers, where the Form says so.
   const int64_t head_;
   Id group_;
   int opened_at_ = 0;
@@ -114,25 +130,19 @@ __device__ inline Segment groups_from(const Segments& segments, int64_t block) {
           last == kNoRow ? end : segments.end_of_run(end - 1, last)};
 }
 
-// Slopes, and rows that are not made of vectors, need more registers.
-constexpr int resident_blocks(int n, Kind kind) {
-  const int threads = n == 1 || kind == Kind::kSloped ? tuning::kScalarReduceThreads
-                      : kind == Kind::kTiedSum        ? tuning::kTiedSumThreads
-                                                      : tuning::kReduceThreads;
-  return threads / kThreads;
-}
-
-template <class Type, int N, Kind kKind, class Id, bool kHasHeads>
-__global__ __launch_bounds__(kThreads, resident_blocks(N, kKind)) void spmm_kernel(
+template <class Form>
+__global__ __launch_bounds__(kThreads, Form::kResidentThreads / kThreads) void spmm_kernel(
     const __grid_constant__ job::Spmm job, const Divider threads, const Divider heads,
     const Divider teams, int64_t pieces) {
   // A thread keeps to one head, of this many pieces, and so needs one weight a member.
   const auto [rest, thread] = threads.divide(grid_thread());
-  const auto [team, head] = kHasHeads ? heads.divide(rest) : Divider::Result<int64_t>{rest, 0};
+  const auto [team, head] =
+      Form::kHasHeads ? heads.divide(rest) : Divider::Result<int64_t>{rest, 0};
   const auto [o, block] = teams.divide(team);
   if (o >= job.terms.outer) return;
   Segments segments = job.segments;
-  segments.keys.wide = sizeof(Id) == 8;  // It is so already, but now the compiler knows.
+  segments.keys.wide =
+      sizeof(typename Form::Id) == 8;  // It is so already, but now the compiler knows.
   __builtin_assume(segments.keys.data != nullptr);
 
   const bool is_block = segments.block_span;
@@ -140,25 +150,25 @@ __global__ __launch_bounds__(kThreads, resident_blocks(N, kKind)) void spmm_kern
   if (segment.row == kNoRow) return;
 
   const int64_t length = segment.length();
-  Reducer<Type, N, kKind, Id, kHasHeads> reducer(
+  GroupWalker<Form> walker(
       job, o, head, {head * pieces + thread, threads.value(), (head + 1) * pieces}, segment.begin);
-  reducer.take_members(segment.climb(job.levels > 0, is_block));
-  reducer.take_partials(segment);
-  reducer.finish(block, length);
+  walker.take_members(segment.climb(job.levels > 0, is_block));
+  walker.take_partials(segment);
+  walker.finish(block, length);
 }
 
-template <class Type, int N, Kind kKind, class Id, bool kHasHeads>
+template <class Form>
 void launch_spmm(const job::Spmm& job, const Queue& queue) {
   const Segments& segments = job.segments;
-  const int64_t pieces = job.terms.head_width() / N, threads = ceil_div(pieces, kPieces<Type, N>);
+  const int64_t pieces = job.terms.head_width() / Form::N,
+                threads = ceil_div(pieces, Form::Own::kCount / Form::N);
   const int64_t teams = segments.block_span ? segments.rows : ceil_div(segments.members, kFanOut);
-  launch(queue, spmm_kernel<Type, N, kKind, Id, kHasHeads>,
+  launch(queue, spmm_kernel<Form>,
          ceil_div(job.terms.outer * teams * job.terms.heads * threads, kThreads), job,
          Divider(threads), Divider(job.terms.heads), Divider(teams), pieces);
 }
 
-// For a job with slopes. Its kernels have a file of their own, so that the two compile side by
-// side.
-void spmm_sloped(const job::Spmm& job, const Queue& queue);
+// For any message but Weighted. Those kernels have a file of their own, to compile side by side.
+void spmm_of_message(const job::Spmm& job, const Queue& queue);
 
 }  // namespace torchmask::cuda

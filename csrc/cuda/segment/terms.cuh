@@ -5,17 +5,14 @@
 
 namespace torchmask::cuda {
 
-// What a kernel knows of its job at compile time. kSloped serves every sum with slopes. The kinds
-// after it are the cases in which layers spend their time. They hold fewer operands in registers,
-// and so have more rows in flight.
-enum class Kind {
-  kSum,
-  kExtreme,  // A maximum or a minimum.
-  kSloped,
-  kTieCount,  // The number of terms that attain an extreme, with no weights.
-  kTiedSum,   // The gradient of that extreme.
-  kLeakySum,  // GATv2's: the slopes are a leaky ReLU's, and all values are one row.
-};
+// A kernel is compiled for one message where layers spend their time: it then holds fewer operands
+// in registers, and has more rows in flight. This stands for whichever other one the job names.
+struct AnyMessage {};
+
+template <class Message>
+constexpr bool kIsAny = std::is_same_v<Message, AnyMessage>;
+template <class Message>
+constexpr bool kIsWeighted = std::is_same_v<Message, message::Weighted>;
 
 // A thread's columns: kPieces pieces of N elements, `step` pieces apart, so that a team's accesses
 // coalesce. N fills 16 or 8 bytes if the heads are made of such aligned pieces, and is 1 otherwise.
@@ -97,7 +94,7 @@ void with_pieces(const job::Terms& terms, const job::Rows& also_read, const void
                  const Body& body) {
   const int size = size_of(terms.type);
   uint64_t all = reinterpret_cast<uintptr_t>(output) | terms.head_width() * size;
-  for (const job::Rows& rows : {terms.values, terms.slopes.left, terms.slopes.right, also_read}) {
+  for (const job::Rows& rows : {terms.values, terms.message.left, terms.message.right, also_read}) {
     all |= reinterpret_cast<uintptr_t>(rows.data) | (rows.outer_stride | rows.row_stride) * size;
   }
   with_number(terms.type, [&](auto type) {
@@ -161,64 +158,62 @@ __device__ void read_weights(const job::Weights& given, const Id (&members)[kBat
   for (int u = 0; u < kBatch; ++u) weights[u] = given.of<F>(members[u], head);
 }
 
-// As Slopes::with_kind, which needs no branch if the kernel's Kind decides it.
-template <Kind kKind, class Body>
-__device__ void with_slope_kind(const job::Slopes& slopes, const Body& body) {
-  using Slopes = job::Slopes;
-  if constexpr (kKind == Kind::kSloped) {
-    slopes.with_kind(body);
+// Calls `body` with the job's message, with no branch if the kernel was compiled for it.
+template <class Message, class Body>
+__device__ void with_message(const job::Message& given, const Body& body) {
+  if constexpr (kIsAny<Message>) {
+    message::with_message(given.kind, body);
   } else {
-    body(std::integral_constant<Slopes::Kind, kKind == Kind::kTieCount  ? Slopes::kTiesOfGroup
-                                              : kKind == Kind::kTiedSum ? Slopes::kTiesOfSource
-                                                                        : Slopes::kLeakyRelu>{});
+    body(Message{});
   }
 }
 
-// What the slopes of a thread's columns of one term are worked out from.
-template <class Type, class Own, Kind kKind = Kind::kSloped>
-class SlopeOperands {
-  static constexpr bool kIsGeneral = kKind == Kind::kSloped;
-  using Elements = typename Own::template Elements<Type>;
-
+// A thread's columns of what one member's message reads, other than its value. The compiler drops
+// the loads of those that the message leaves unused.
+template <class Type, class Own, class Message>
+class OtherOperands {
  public:
   using F = typename Type::F;
+  using Elements = typename Own::template Elements<Type>;
+
+  Elements left, right;
 
   // A member that has no group reads nothing.
   template <class Id>
   __device__ void load(const job::Terms& terms, const Own& columns, int64_t o, int64_t head,
                        Id member, Id group, Id source) {
-    const job::Slopes& slopes = terms.slopes;
+    if (kIsWeighted<Message>) return;
+    const job::Message& m = terms.message;
     const bool exists = group != kNoRow, has_source = exists && source != kNoRow;
     const auto row = [&](const job::Rows& rows, Id id, bool reads) {
       return columns.template load<Type>(rows.data, rows.start(o, std::make_unsigned_t<Id>(id)),
-                                         reads && (!kIsGeneral || rows.data));
+                                         reads && (!kIsAny<Message> || rows.data));
     };
-    // The zeros of a member without a source can tie too.
-    left_ = row(slopes.left, kIsGeneral && slopes.left_is_by_member ? member : group,
-                slopes.are_ties() ? exists : has_source);
-    right_ = row(slopes.right, source, has_source);
-    weight_ = kIsGeneral && has_source ? slopes.weights.of<F>(member, head) : F{1};
-    bits_ = kIsGeneral && slopes.bits ? columns.load_bits(slopes.bits + member * terms.mask_bytes())
-                                      : 0;
+    left = row(m.left, kIsAny<Message> && m.left_is_by_member ? member : group,
+               m.compares() ? exists : has_source);
+    right = row(m.right, source, has_source);
+    if (!kIsAny<Message>) return;
+    tie_weight_ = has_source ? m.tie_weights.of<F>(member, head) : F{1};
+    bits_ = m.bits ? columns.load_bits(m.bits + member * terms.mask_bytes()) : 0;
   }
 
-  // For a caller that holds the group's row. The compiler then drops the load of it above.
-  __device__ void use_row_of_group(const Elements& row) { left_ = row; }
-
-  __device__ F sum(int e) const { return left_[e] + right_[e]; }
-
-  template <job::Slopes::Kind kSlopes>
-  __device__ F times(const job::Slopes& slopes, int e, F term) const {
-    return slopes.times<kSlopes>(term, left_[e], right_[e], bits_ >> e & 1, [&](F value) {
-      const F product[1] = {value * weight_};
-      return kIsGeneral ? Type::widen(narrow<Type>(product).get(0)) : value;
-    });
+  // Column e of the term. `Actual` is what with_message gave.
+  template <class Actual>
+  __device__ F term(Actual, const job::Message& m, int e, F value) const {
+    message::Operands<F> x{value, left[e], right[e], bool(bits_ >> e & 1), F(m.negative_slope)};
+    constexpr bool kCompares =
+        std::is_same_v<Actual, message::TieMask> || std::is_same_v<Actual, message::TieCount>;
+    if constexpr (kIsAny<Message> && kCompares) {
+      const F product[1] = {(m.weighs_left ? x.left : x.right) * tie_weight_};
+      const F rounded = Type::widen(narrow<Type>(product).get(0));
+      x.left = m.weighs_left ? rounded : x.left, x.right = m.weighs_left ? x.right : rounded;
+    }
+    return Actual::term(x);
   }
 
  private:
-  Elements left_, right_;
-  F weight_;
-  uint32_t bits_;
+  F tie_weight_;
+  uint32_t bits_ = 0;
 };
 
 }  // namespace torchmask::cuda

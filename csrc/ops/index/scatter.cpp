@@ -62,9 +62,9 @@ class AsSpmm {
   ReductionDerivative derivative(Combination how, ScalarType dtype, const Tensor& input,
                                  const Tensor& base, const Tensor& result) const {
     const auto count = [&](const Edges& edges) {
-      if (!edges.slopes.kind)
+      if (edges.message.kind == message::kWeighted)
         return sum(at::ones({}, ids_.options()).expand_symint({1, members_, 1}));
-      const Tensor& maxima = edges.slopes.by_group;
+      const Tensor& maxima = edges.message.by_group;
       if (!are_narrow(dtype, inner_)) return count_ties(edges, size_);
       // Writing the tie mask out costs less here than a sort does.
       return sum(

@@ -18,8 +18,8 @@ ReductionDerivative::ReductionDerivative(const Edges& edges, const SymInt& size,
   }
   if (is_sum(how.reduction)) return;
 
-  edges_.slopes = {job::Slopes::kTiesOfGroup, at.result.detach(), values_.detach(),
-                   weights_.defined() ? weights_.detach() : weights_};
+  edges_.message = {message::kTieMask, at.result.detach(), values_.detach(),
+                    weights_.defined() ? weights_.detach() : weights_};
   divisor_ = count(edges_);
   if (base_is_term) base_mask_ = at.base.eq(at.result).logical_or(at.base.isnan());
   divisor_ = base_mask_.defined() ? divisor_.add(base_mask_) : divisor_.clamp_min(1);

@@ -124,7 +124,7 @@ Tensor aggregate(const Tensor& given, const Tensor& ids, const Tensor& sort, Sym
                       rows.is_floating_point() &&
                       surely_equal(by_head.sym_size(1), rows.sym_size(2));
   if (widens) rows = rows.to(by_head.scalar_type());
-  const Tensor reduced = free_to_change(spmm(rows, by_head, edges, size, {reduction}), reduction);
+  const Tensor reduced = free_to_change(spmm(rows, by_head, edges, size, reduction), reduction);
   const Tensor result = at::_unsafe_view_symint(widens ? reduced.to(given.scalar_type()) : reduced,
                                                 replace_dims(values.sym_sizes(), 0, 1, size));
   if (!permutes) return result;

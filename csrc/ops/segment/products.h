@@ -12,17 +12,18 @@ struct Combination {
   bool includes_base = true;  // Whether the base's row, if there is a base, is one more term.
 };
 
-// Row g of the result combines weights[j, head] * values[:, source j, head] over the members j of
-// group g. `weights`, in the values' accumulator, and `base` are optional.
+// Row g of the result combines the messages of the members j of group g, whose values are
+// weights[j, head] * values[:, source j, head]. The weights are optional, and are accumulators.
 Tensor spmm(const Tensor& values, const Tensor& weights, const Edges& edges, const SymInt& size,
-            Combination how = {}, const Tensor& base = {});
+            Reduction reduction = Reduction::kSum);
 
 // GINE's message: the sum of relu(values[0, source j] + addends[0, j]). It saves a bit an element.
 Tensor spmm_relu(const Tensor& values, const Tensor& addends, const Edges& edges,
                  const SymInt& size);
 
-// For each element of the result, the number of terms in the edges' tie mask, in accumulators.
-Tensor count_ties(const Edges& edges, const SymInt& size);
+// For each element of the result, the number of terms that the edges' TieMask lets pass, in
+// accumulators.
+Tensor count_ties(Edges edges, const SymInt& size);
 
 // For each member and head, the dot product of by_group[0, its group] and by_source[0, its source],
 // in accumulators.

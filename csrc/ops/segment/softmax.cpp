@@ -11,23 +11,17 @@ Tensor softmax_kernel(const Tensor& given, const Tensor& ids, const Tensor& sort
   const int64_t members = output.size(0), inner = output.size(1), groups = size.expect_int();
   if (groups == 0) return output.zero_();
   const Backend backend(output.device());
-  const Ends ends = Edges{{ids.contiguous(), sort}}.narrowed(members, groups).groups;
+  const Ends ends = Edges{{ids, sort}}.narrowed(members, groups).groups;
   const SegmentPlan plan(backend, ends.ids, ends.sort, groups);
   const Tensor by_group = allocate({groups, inner}, output.options());
-  const auto step = [&](const Tensor& input, Reduction reduction) {
+  const auto step = [&](const Tensor& input, Reduction reduction, message::Kind then) {
     Terms(input.scalar_type(), 1, inner, input).spmm(backend, plan, reduction, {}, false, by_group);
-    const job::SoftmaxStep job{number_of(input.scalar_type()),
-                               /*divides=*/is_sum(reduction),
-                               members,
-                               inner,
-                               integers_of(ends.ids),
-                               input.const_data_ptr(),
-                               by_group.const_data_ptr(),
-                               output.data_ptr()};
+    Terms terms(input.scalar_type(), 1, inner, {}, {{}, ends, {then, {}, by_group, input}});
+    const job::WriteTerms job{terms.each_member(members, 0, groups, output)};
     backend.run(&job);
   };
-  step(given.contiguous(), Reduction::kMax);
-  step(output, Reduction::kSum);
+  step(given.contiguous(), Reduction::kMax, message::kExpOfDifference);
+  step(output, Reduction::kSum, message::kQuotient);
   return output;
 }
 

@@ -44,13 +44,10 @@ Tensor mean_by_limbs(const Tensor& terms, const Tensor& base, int64_t members,
 }
 
 Edges Edges::reversed() const {
-  using Job = job::Slopes;
-  const Job::Kind kind = slopes.kind == Job::kTiesOfGroup    ? Job::kTiesOfSource
-                         : slopes.kind == Job::kTiesOfSource ? Job::kTiesOfGroup
-                                                             : slopes.kind;
+  const Message& m = message;
   return {sources,
           groups,
-          {kind, slopes.by_source, slopes.by_group, slopes.by_member, slopes.negative_slope}};
+          {m.kind, m.by_source, m.by_group, m.by_member, m.negative_slope, !m.is_reversed}};
 }
 
 Edges Edges::narrowed(int64_t members, int64_t rows) const {
@@ -68,7 +65,6 @@ Terms::Terms(ScalarType dtype, int64_t outer, int64_t inner, const Tensor& value
     : given_(dtype),
       dtype_(reduced_as(dtype)),
       inner_(inner),
-      rows_(values.defined() && values.dim() == 3 ? values.size(1) : 0),
       groups_(edges.groups),
       sources_(edges.sources),
       weights_(weights) {
@@ -78,25 +74,25 @@ Terms::Terms(ScalarType dtype, int64_t outer, int64_t inner, const Tensor& value
   job_.values = hold_rows(values);
   job_.sources = {hold_integers(sources_.ids)};
   job_.weights = hold_weights(weights);
-  job_.slopes = hold_slopes(edges.slopes);
-  job_.counts_ties = !values.defined() && job_.slopes.are_ties();
+  job_.message = hold_message(edges.message);
   job_.heads = heads;
-  for (const Tensor& each : {weights, job_.slopes.are_ties() ? edges.slopes.by_member : Tensor()}) {
+  for (const Tensor& each :
+       {weights, job_.message.compares() ? edges.message.by_member : Tensor()}) {
     if (each.defined()) job_.heads = greater(job_.heads, each.size(1));
   }
 }
 
-job::Slopes Terms::hold_slopes(const Slopes& given) {
-  job::Slopes slopes{given.kind, hold_rows(given.by_group), hold_rows(given.by_source)};
-  slopes.negative_slope = given.negative_slope;
-  if (slopes.are_ties()) {
-    slopes.weights = hold_weights(given.by_member);
-  } else if (given.kind == job::Slopes::kBits) {
-    slopes.bits = held_.emplace_back(given.by_member.contiguous()).const_data_ptr<uint8_t>();
+job::Message Terms::hold_message(const Message& given) {
+  job::Message m{given.kind, hold_rows(given.by_group), hold_rows(given.by_source)};
+  m.negative_slope = given.negative_slope;
+  if (m.compares()) {
+    m.tie_weights = hold_weights(given.by_member), m.weighs_left = given.is_reversed;
+  } else if (m.kind == message::kBitMask) {
+    m.bits = held_.emplace_back(given.by_member.contiguous()).const_data_ptr<uint8_t>();
   } else if (given.by_member.defined()) {
-    slopes.left = hold_rows(given.by_member), slopes.left_is_by_member = true;
+    m.left = hold_rows(given.by_member), m.left_is_by_member = true;
   }
-  return slopes;
+  return m;
 }
 
 job::Rows Terms::hold_rows(const Tensor& tensor) {
@@ -130,12 +126,14 @@ Integers Terms::hold_integers(const Tensor& list) {
 void Terms::sort_lists(const Backend& backend, SegmentPlan& plan) {
   if (!plan.gains_from_sorting(backend, sources_.ids)) return;
   job_.sources = {hold_integers(plan.sorted(backend, sources_.ids)), /*are_sorted=*/true};
-  if (job_.slopes.weights.data || job_.slopes.bits || job_.slopes.left_is_by_member) return;
+  const job::Message& m = job_.message;
+  if (m.tie_weights.data || m.bits || m.left_is_by_member) return;
   if (weights_.defined()) {
     if (weights_.size(1) > 1) return;
     job_.weights = hold_weights(plan.sorted(backend, weights_.contiguous()));
   }
-  plan.segments.order = {};  // Nothing goes by member any more.
+  plan.segments
+      .order = {};  // Every list now follows the sort, so no kernel needs to look a member up.
 }
 
 void Terms::spmm(const Backend& backend, const SegmentPlan& plan, Reduction reduction,
@@ -189,35 +187,17 @@ void Terms::spmm_as_given(const Backend& backend, const SegmentPlan& plan, Reduc
   backend.run(&job);
 }
 
-void Terms::sddmm(const Backend& backend, job::Sddmm::Form form, int64_t members,
-                  const Tensor& factors, const Tensor& output) {
-  const bool rounds = form == job::Sddmm::kTerms && given_ != dtype_;
-  const Tensor target =
-      rounds ? allocate(output.sym_sizes(), output.options().dtype(dtype_)) : output;
-  job::Sddmm job{form,
-                 job_,
-                 members,
-                 {},
-                 {hold_integers(groups_.ids)},
-                 form == job::Sddmm::kDot ? hold_rows(factors) : job::Rows{},
-                 target.data_ptr()};
-
+job::EachMember Terms::each_member(int64_t members, int64_t groups, int64_t sources,
+                                   const Tensor& output) {
+  job::EachMember job{job_, members, {}, {hold_integers(groups_.ids)}, output.data_ptr()};
   // In the order of a sort, one end's rows are each read just once, but the results are scattered.
+  if (job_.inner * size_of(job_.type) < kSortedRowBytes) return job;
   const bool by_groups = groups_.sort.defined();
-  const Tensor& sort = by_groups ? groups_.sort : sources_.sort;
-  const bool pays = job_.inner * size_of(job_.type) >= kSortedRowBytes;
-  const SortParts parts(pays ? sort : Tensor(), by_groups ? factors.size(1) : rows_);
-  if (parts.order.data) {
-    job.order = parts.order;
-    (by_groups ? job.groups : job.terms.sources) = {parts.keys, /*are_sorted=*/true};
-  }
-  backend.run(&job);
-  if (rounds) output.copy_(target);
-}
-
-void Terms::write_relu_mask(const Backend& backend, const Tensor& output) const {
-  const job::ReluMask job{job_, output.size(0), output.data_ptr<uint8_t>()};
-  backend.run(&job);
+  sort_.emplace(by_groups ? groups_.sort : sources_.sort, by_groups ? groups : sources);
+  job.order = sort_->order;
+  if (job.order.data)
+    (by_groups ? job.groups : job.terms.sources) = {sort_->keys, /*are_sorted=*/true};
+  return job;
 }
 
 }  // namespace torchmask

@@ -20,22 +20,23 @@ struct Ends {
   Tensor ids, sort;
 };
 
-// As job::Slopes. `by_member` holds the weights of a tie mask, or the bits, or else rows.
-struct Slopes {
-  job::Slopes::Kind kind = job::Slopes::kOnes;
+// As job::Message. `by_member` holds the weights of ties, or the bits, or else the left rows.
+struct Message {
+  message::Kind kind = message::kWeighted;
   Tensor by_group, by_source, by_member;
   double negative_slope = 0;
+  bool is_reversed = false;  // The weights of ties go with the source, or then with the group.
 };
 
 // Each member is an edge from a source row to a group. The adjoint of a sum over edges is the sum
 // over the reversed ones.
 struct Edges {
   Ends groups, sources;
-  Slopes slopes;
+  Message message;
 
   Edges reversed() const;
-  // The same, with all lists in the narrowest dtype that holds this many members and rows. The
-  // kernels need one width, and are faster on int32.
+  // The same, with all lists in the narrowest dtype that holds this many members, and rows or
+  // columns. The kernels need one width, and are faster on int32.
   Edges narrowed(int64_t members, int64_t rows) const;
 };
 
@@ -56,15 +57,15 @@ class Terms {
   void spmm(const Backend& backend, const SegmentPlan& plan, Reduction reduction,
             const Tensor& base, bool includes_base, const Tensor& output) const;
 
-  // As job::Sddmm. `factors` has a row for each group, and is undefined for the form kTerms.
-  void sddmm(const Backend& backend, job::Sddmm::Form form, int64_t members, const Tensor& factors,
-             const Tensor& output);
+  // The part that the jobs with a result for each member share. The edges' sorts, if they have
+  // any, are of this many groups and sources.
+  job::EachMember each_member(int64_t members, int64_t groups, int64_t sources,
+                              const Tensor& output);
 
-  void write_relu_mask(const Backend& backend, const Tensor& output) const;
+  job::Rows hold_rows(const Tensor& tensor);
 
  private:
-  job::Rows hold_rows(const Tensor& tensor);
-  job::Slopes hold_slopes(const Slopes& given);
+  job::Message hold_message(const Message& given);
   job::Weights hold_weights(const Tensor& weights);
   Integers hold_integers(const Tensor& list);
   void spmm_as_given(const Backend& backend, const SegmentPlan& plan, Reduction reduction,
@@ -72,9 +73,9 @@ class Terms {
 
   ScalarType given_, dtype_;
   int64_t inner_;  // In elements of the dtype. The job's counts real numbers.
-  int64_t rows_;   // Of the values.
   Ends groups_, sources_;
   Tensor weights_;
+  std::optional<SortParts> sort_;
   c10::SmallVector<Tensor, 8> held_;
   job::Terms job_;
 };

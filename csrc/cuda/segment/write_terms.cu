@@ -1,16 +1,15 @@
-// Writes each member's term, which is the gradient of a reduction that has no index.
-#include "sddmm_terms.h"
+// Writes each member's term: the gradient of a reduction that has no index, or a step of a softmax.
 #include "terms.cuh"
 
 namespace torchmask::cuda {
 namespace {
 
-using Job = job::Sddmm;
+using Job = job::WriteTerms;
 
 constexpr int kBatch = tuning::kTermVectors;
 
 // A thread takes the same piece of kBatch members.
-template <class Type, int N, bool kSloped, class Id>
+template <class Type, int N, class Message, class Id>
 __global__ __launch_bounds__(kThreads) void write_terms_kernel(const __grid_constant__ Job job,
                                                                const Divider row_pieces,
                                                                const Divider head_pieces,
@@ -18,7 +17,6 @@ __global__ __launch_bounds__(kThreads) void write_terms_kernel(const __grid_cons
   using F = typename Type::F;
   using Piece = Columns<N, 1>;
   const job::Terms& terms = job.terms;
-  const job::Slopes& slopes = terms.slopes;
   const auto [place, column] = row_pieces.divide(grid_thread());
   const auto [o, batch] = batches.divide(place);
   if (o >= terms.outer) return;
@@ -38,26 +36,23 @@ __global__ __launch_bounds__(kThreads) void write_terms_kernel(const __grid_cons
 
   const auto exists = [&](int u) { return groups[u] != kNoRow && sources[u] != kNoRow; };
   typename Piece::template Elements<Type> values[kBatch];
-  SlopeOperands<Type, Piece> operands[kBatch];
+  OtherOperands<Type, Piece, Message> others[kBatch];
 #pragma unroll
   for (int u = 0; u < kBatch; ++u) {
     values[u] = piece.template load<Type>(
-        terms.values.data, terms.values.start(o, std::make_unsigned_t<Id>(sources[u])), exists(u));
-    if constexpr (kSloped)
-      operands[u].load(terms, piece, o, head, members[u], groups[u], sources[u]);
+        terms.values.data, terms.values.start(o, std::make_unsigned_t<Id>(sources[u])),
+        exists(u) && terms.values.data);
+    others[u].load(terms, piece, o, head, members[u], groups[u], sources[u]);
   }
 #pragma unroll
   for (int u = 0; u < kBatch; ++u) {
     F results[N];
+    with_message<Message>(terms.message, [&](auto actual) {
 #pragma unroll
-    for (int e = 0; e < N; ++e) results[e] = values[u][e] * (exists(u) ? weights[u] : F{0});
-    if constexpr (kSloped) {
-      slopes.with_kind([&](auto kind) {
-#pragma unroll
-        for (int e = 0; e < N; ++e)
-          results[e] = operands[u].template times<decltype(kind)::value>(slopes, e, results[e]);
-      });
-    }
+      for (int e = 0; e < N; ++e)
+        results[e] =
+            exists(u) ? others[u].term(actual, terms.message, e, values[u][e] * weights[u]) : 0;
+    });
     piece.store(job.output, (o * job.members + members[u]) * terms.inner,
                 Piece::template round<Type>(results));
   }
@@ -67,15 +62,17 @@ template <class Type, int N, class Id>
 void launch_terms(const Job& job, const Queue& queue) {
   const int64_t pieces = job.terms.inner / N, batches = ceil_div(job.members, kBatch);
   launch(queue,
-         job.terms.slopes.kind ? write_terms_kernel<Type, N, true, Id>
-                               : write_terms_kernel<Type, N, false, Id>,
+         job.terms.message.kind == message::kWeighted
+             ? write_terms_kernel<Type, N, message::Weighted, Id>
+             : write_terms_kernel<Type, N, AnyMessage, Id>,
          ceil_div(job.terms.outer * batches * pieces, kThreads), job, Divider(pieces),
          Divider(pieces / job.terms.heads), Divider(batches));
 }
 
 }  // namespace
 
-void write_terms(const Job& job, const Queue& queue) {
+template <>
+void run(const Job& job, const Queue& queue) {
   with_real_pieces(job.terms, {}, job.output, job.has_wide_lists(),
                    [&](auto type, auto n, auto id) {
                      launch_terms<decltype(type), decltype(n)::value, decltype(id)>(job, queue);
