@@ -13,7 +13,7 @@ pytest = $(python) -m pytest $(PYTEST_FLAGS)
 # A machine with a GPU and no toolkit gets nvcc from PyPI.
 nvcc_extra = $(shell command -v nvidia-smi >/dev/null && ! command -v nvcc >/dev/null && echo ,cuda)
 
-.PHONY: test demo lint cuda-library cuda-12 test-compilers test-torch-range sanitize-cpu sanitize-gpu
+.PHONY: test demo lint cuda-library test-compilers test-torch-range sanitize-cpu sanitize-gpu
 .SECONDARY:
 
 # Idle threads must sleep, or each test process spins on the cores of the others.
@@ -31,18 +31,9 @@ lint: $(VENV)/has-lint
 	$(python) -m mypy
 	find csrc bench -regex '.*\.\(h\|cpp\|cuh\|cu\)' | xargs "$(VENV)/bin/clang-format" --dry-run --Werror
 
-# Compiles and links for every architecture. It needs a CUDA build of torch, and no GPU.
-cuda-library: $(VENV)/has-cuda
+# Compiles and links for every architecture, with no GPU.
+cuda-library: $(VENV)/has-test
 	TORCH_CUDA_ARCH_LIST="$(ARCHITECTURES)" $(python) -m torchmask build --only cuda
-
-# Compiles every .cu file with the oldest supported nvcc, in the C++ of the oldest and newest torch.
-# It needs micromamba, and neither a GPU nor a CUDA build of torch.
-cuda-12: $(VENV)/has-test $(VENV)/nvcc-12.6/bin/nvcc
-	flags="$$($(python) -c 'from torch.utils.cpp_extension import COMMON_NVCC_FLAGS; \
-	from torchmask._build.recipe import NVCC_FLAGS; print(*COMMON_NVCC_FLAGS, *NVCC_FLAGS)')" && \
-	for variant in "-std=c++17 -arch=sm_75" "-std=c++20 -arch=sm_90"; do \
-	find csrc bench -name '*.cu' | micromamba run --prefix "$(abspath $(VENV))/nvcc-12.6" \
-	xargs -t -n 1 nvcc $$flags $$variant -c -o /dev/null || exit; done
 
 # Builds the CPU library with each of these from conda-forge, and tests its kernels. gcc 10 lacks the
 # C++20 of the latest releases of torch, so this uses the oldest.
@@ -55,8 +46,6 @@ test-with-%: $(VENV)/has-test $(VENV)/%/c++
 	-m "not cuda and not slow" tests/dropout tests/masks tests/index tests/stress/test_cpu_paths.py
 
 conda_forge = micromamba create --yes --prefix "$(abspath $(1))" --override-channels --channel conda-forge
-$(VENV)/nvcc-%/bin/nvcc: | $(VENV)/ready
-	$(call conda_forge,$(VENV)/nvcc-$*) cuda-nvcc=$*
 $(VENV)/gcc-%/c++: | $(VENV)/ready
 	$(call conda_forge,$(@D)) gxx_linux-64=$*
 	ln -s bin/x86_64-conda-linux-gnu-c++ "$@"
@@ -65,8 +54,8 @@ $(VENV)/clang/c++: | $(VENV)/ready
 	ln -s bin/clang++ "$@"
 
 test-torch-range:
-	$(MAKE) test cuda-library VENV=.venv-$(OLDEST_TORCH) TORCH=$(OLDEST_TORCH)
-	$(MAKE) test cuda-library VENV=.venv-$(NEWEST_TORCH) TORCH=$(NEWEST_TORCH)
+	$(MAKE) test VENV=.venv-$(OLDEST_TORCH) TORCH=$(OLDEST_TORCH)
+	$(MAKE) test VENV=.venv-$(NEWEST_TORCH) TORCH=$(NEWEST_TORCH)
 
 sanitized = TORCH_EXTENSIONS_DIR="$(abspath $(VENV))/sanitized" CXX="$(CURDIR)/tests/sanitizing-c++" \
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \

@@ -54,7 +54,6 @@ def _build(options: argparse.Namespace) -> None:
 def _build_one(name: str) -> Path:
     library, targets = recipe.CPU, tuple[str, ...]()
     if name == "cuda":
-        toolchain.cuda_release()  # A torch without CUDA is the first thing to mend.
         library, targets = recipe.CUDA, architectures.to_build()
     with cache.provide(library, targets) as path:
         if path.parent != cache.folder():

@@ -36,8 +36,9 @@ def only_fake_toolkits(cuda_13, tmp_path, monkeypatch):
 
 
 def make_toolkit(home, version, architectures="sm_75 sm_90", error=None):
-    for folder in ("bin", "include"):
+    for folder in ("bin", "include", "lib"):
         (home / folder).mkdir(parents=True)
+    (home / "lib" / "libcudart_static.a").touch()
     (home / "include" / "cuda_runtime.h").touch()
     (home / "bin" / "nvcc").write_text(f"""#!/bin/sh
 case "$1" in
@@ -86,10 +87,31 @@ def test_a_missing_nvcc(cuda_13, tmp_path, monkeypatch):
     assert refusal().endswith(PIP_COMMAND)
 
 
-def test_a_mismatched_nvcc(cuda_13, tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_HOME", str(make_toolkit(tmp_path / "old", "11.8")))
-    with pytest.raises(RuntimeError, match=r"need nvcc 13\.x to match torch, but .* is 11\.8"):
-        toolchain.find_toolkit()
+@pytest.mark.parametrize(
+    ("release", "nvcc"), [("13.0", "11.8"), ("13.0", "12.4"), ("12.8", "13.0")]
+)
+def test_an_nvcc_that_is_too_old_or_later_than_torchs(
+    cuda_13, tmp_path, monkeypatch, release, nvcc
+):
+    monkeypatch.setattr(torch.version, "cuda", release)
+    monkeypatch.setenv("CUDA_HOME", str(make_toolkit(tmp_path / "other", nvcc)))
+    assert re.search(rf"need nvcc 12\.6 to {release[:2]}\.x, but .* is {nvcc}", refusal())
+
+
+@pytest.mark.parametrize("release", ["13.0", None])
+def test_an_earlier_nvcc_serves_any_torch(cuda_13, tmp_path, monkeypatch, release):
+    monkeypatch.setattr(torch.version, "cuda", release)
+    monkeypatch.setenv("CUDA_HOME", str(make_toolkit(tmp_path / "earlier", "12.8")))
+    assert toolchain.find_toolkit().version == "12.8"
+    (tmp_path / "earlier" / "lib" / "libcudart_static.a").unlink()
+    assert "has no libcudart_static.a" in refusal()
+
+
+def test_the_cuda_library_outlives_an_upgrade_of_torch(monkeypatch):
+    before = cache.path_of(recipe.CUDA)
+    monkeypatch.setattr(torch, "__version__", "9.9.9")
+    monkeypatch.setattr(torch.version, "git_version", "another")
+    assert cache.path_of(recipe.CUDA) == before
 
 
 def test_nvcc_from_pypi_is_found(cuda_13, tmp_path, monkeypatch):
@@ -130,14 +152,13 @@ def test_mixed_packages_that_work_are_used(only_fake_toolkits, tmp_path):
 
 def test_each_toolkit_that_was_tried_is_in_the_message(only_fake_toolkits, tmp_path):
     pypi = make_pypi_toolkit(tmp_path / "site", {}, error="#error unsupported GNU version")
-    system = make_toolkit(tmp_path / "system", "12.8")
+    system = make_toolkit(tmp_path / "system", "12.4")
     assert f"{pypi} cannot compile a small kernel (#error unsupported GNU version)" in refusal()
-    assert f"{system} is 12.8" in refusal()
+    assert f"{system} is 12.4" in refusal()
 
 
 @pytest.mark.slow
-def test_a_real_nvcc_is_tried_as_the_build_runs_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", torch.version.cuda or "13.0")
+def test_a_real_nvcc_builds_a_library_from_an_awkward_path(tmp_path, monkeypatch):
     try:
         installed = toolchain.find_toolkit()
     except toolchain.BuildError as error:
@@ -149,6 +170,13 @@ def test_a_real_nvcc_is_tried_as_the_build_runs_it(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(site)
     monkeypatch.setenv("CUDA_HOME", str(home))
     assert toolchain.find_toolkit([75, 90]).home == home
+    (site / "csrc/kernels/cuda").mkdir(parents=True)
+    (site / "csrc/kernels/cuda/a.cu").write_text(
+        'extern "C" [[gnu::visibility("default")]] int version() {'
+        "  int v = 0; cudaRuntimeGetVersion(&v); return v; }"
+    )
+    monkeypatch.setattr(recipe, "SOURCES", site / "csrc")
+    assert cache.load(recipe.CUDA, ("sm_75",)).version() // 1000 == int(installed.version[:2])
     monkeypatch.setenv("CC", str(tmp_path / "missing-cc"))
     assert re.search(r"cannot compile a small kernel .* set CC|does not work with", refusal())
 
@@ -285,10 +313,18 @@ def test_the_arch_list_is_honoured(monkeypatch):
 
 @pytest.mark.slow
 def test_the_operators_compile_as_one_file_as_they_do_on_one_core(tmp_path):
-    unit = compiler._stage_sources(recipe.CPU, tmp_path, cores=1)[0]
+    (tmp_path / "csrc").symlink_to(recipe.SOURCES)
+    unit = compiler._join_units(recipe.CPU, tmp_path, cores=1)[0]
     headers = (f"-isystem{path}" for path in cpp_extension.include_paths())
     process = toolchain.run(
-        [toolchain.find_cxx(), "-std=c++20", "-fsyntax-only", *headers, str(unit)]
+        [
+            toolchain.find_cxx(),
+            "-std=c++20",
+            "-fsyntax-only",
+            recipe.abi_flag(),
+            *headers,
+            str(unit),
+        ]
     )
     assert process.returncode == 0, process.stdout
 

@@ -249,3 +249,16 @@ def test_picking_a_few_windows_of_a_signal_needs_little_scratch():
     picked = tm.compress(windows, mask)
     assert torch.cuda.max_memory_allocated() - before < len(windows) / 2
     assert_same(picked, windows[5::100_000])
+
+
+@pytest.mark.slow
+def test_a_cuda_library_of_other_sources_is_refused():
+    code = """
+import ctypes, torch, torchmask
+from torchmask._runtime import loading
+table = (ctypes.c_uint64 * 4)(1)
+entry = ctypes.CFUNCTYPE(ctypes.c_void_p)(lambda: ctypes.addressof(table))
+loading._load_cuda_library = lambda: (ctypes.cast(entry, ctypes.c_void_p).value, 0)
+torchmask.dropout(torch.ones(4).cuda())
+"""
+    assert "CUDA library was built from other sources" in run_python(code).stderr

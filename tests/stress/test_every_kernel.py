@@ -188,7 +188,7 @@ def test_cuda_agrees_with_the_cpu(family):
 
 
 def test_no_kernel_is_left_out():
-    sources = "".join(path.read_text() for path in ROOT.glob("csrc/cuda/**/*.cu*"))
+    sources = "".join(path.read_text() for path in ROOT.glob("csrc/kernels/cuda/**/*.cu*"))
     kernels = set(re.findall(r"__global__[^;{]*?(\w+_kernel)\(", sources))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for family in FAMILIES:

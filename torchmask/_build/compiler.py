@@ -6,16 +6,16 @@ import re
 import shutil
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from torchmask._build import architectures, recipe, toolchain
 
 # cpp_extension reads its settings from the environment and from globals, and will not build one
-# name twice, so it gets a process of its own. It does not quote every path that it gives ninja,
-# the linker and nvcc, so those are reached through the build folder, which is the working one. It
+# name twice, so it gets a process of its own. It does not quote every path that it gives ninja and
+# the linker, so those are reached through the build folder, which is the working one. It
 # must not load what it built, since that folder may be mounted noexec.
 _WORKER = """
 import json, sys
@@ -33,70 +33,77 @@ def check_tools(library: recipe.Recipe, targets: tuple[str, ...]) -> None:
 
 
 def compile_library(library: recipe.Recipe, targets: tuple[str, ...], folder: Path) -> Path:
+    shutil.copytree(recipe.SOURCES, folder / "csrc")
+    # Beyond one job a core, compilers only crowd each other out of memory.
+    cores = len(os.sched_getaffinity(0))
+    jobs = int(given) if (given := os.environ.get("MAX_JOBS", "")).isdigit() else cores
+    if library is recipe.CUDA:
+        return _with_nvcc(targets, folder, jobs or cores)
+    return _with_cpp_extension(library, folder, cores, jobs)
+
+
+def _with_nvcc(targets: tuple[str, ...], folder: Path, jobs: int) -> Path:
+    """The runtime is linked in, so that the library needs only the GPU's driver."""
+    toolkit = toolchain.find_toolkit(architectures.numbers(targets))
+    flags = [*recipe.NVCC_FLAGS, recipe.abi_flag(), *architectures.nvcc_flags(targets)]
+    nvcc = [*toolkit.stage(folder), *flags]
+    sources = [p.relative_to(folder) for p in recipe.matching(folder / "csrc", recipe.CUDA.files)]
+    objects = [path.with_suffix(".o") for path in sources]
+    with ThreadPoolExecutor(jobs) as pool:
+        list(pool.map(lambda s, o: _run([*nvcc, "-c", s, "-o", o], folder), sources, objects))
+    libraries = [toolkit.find(*toolchain.STATIC_RUNTIME), "-ldl", "-lrt", "-pthread"]
+    link = [toolchain.find_cxx(), "-shared", *recipe.LINK_FLAGS, *objects, *libraries]
+    _run([*link, "-o", "cuda.so"], folder)
+    return folder / "cuda.so"
+
+
+def _with_cpp_extension(library: recipe.Recipe, folder: Path, cores: int, jobs: int) -> Path:
     # The environment that holds ninja may not be activated, or even be this interpreter's own.
     packages = metadata.distributions(name="ninja")  # There is none if apt or conda supplied it.
     ninja = [file.locate() for p in packages for file in p.files or () if file.name == "ninja"]
     environment = os.environ | {
         "PATH": os.pathsep.join([*map(os.path.dirname, ninja), os.environ.get("PATH", os.defpath)]),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "MAX_JOBS": str(jobs),
     }
     if shutil.which("ninja", path=environment["PATH"]) is None:
         raise toolchain.BuildError("ninja was not found. Run: pip install ninja")
-    # Beyond one job a core, compilers only crowd each other out of memory.
-    cores = len(os.sched_getaffinity(0))
-    environment.setdefault("MAX_JOBS", str(cores))
-    (folder / "torch_lib").symlink_to(Path(torch.__file__).parent / "lib")
-    for variable in ("CXX", "CC"):
+    (folder / "torch_lib").symlink_to(recipe.TORCH / "lib")
+    if not re.fullmatch(r"[\w./+-]*", cxx := os.environ.get("CXX", "")):
         # The folder is linked, since a compiler such as ccache goes by the name of its file.
-        if not re.fullmatch(r"[\w./+-]*", os.environ.get(variable, "")) and os.path.isfile(
-            os.environ[variable]
-        ):
-            program = Path(os.environ[variable]).absolute()
-            (folder / variable).symlink_to(program.parent)
-            environment[variable] = f"/proc/self/cwd/{variable}/{program.name}"
+        (folder / "cxx").symlink_to(Path(toolchain.find_cxx()).absolute().parent)
+        environment["CXX"] = f"/proc/self/cwd/cxx/{Path(cxx).name}"
+    sources = _join_units(library, folder, cores)
     arguments = {
         "name": f"torchmask_{library.name}",
-        "sources": [
-            f"/proc/self/cwd/{path.relative_to(folder)}"
-            for path in _stage_sources(library, folder, cores)
-        ],
-        "extra_cflags": [*recipe.CXX_FLAGS, "-Icuda_runtime"],
-        "extra_cuda_cflags": [
-            *recipe.NVCC_FLAGS,
-            "-Icuda_runtime",
-            *architectures.nvcc_flags(targets),
-        ],
-        "extra_ldflags": [*recipe.LINK_FLAGS, "-L."],
+        "sources": [f"/proc/self/cwd/{path.relative_to(folder)}" for path in sources],
+        "extra_cflags": [*recipe.CXX_FLAGS, recipe.abi_flag()],
+        "extra_ldflags": recipe.LINK_FLAGS,
     }
-    if library is recipe.CUDA:
-        toolkit = toolchain.find_toolkit(architectures.numbers(targets))
-        environment["CUDA_HOME"] = toolkit.stage(folder)
-
-    command = [sys.executable, "-c", _WORKER, json.dumps(arguments)]
-    worker = toolchain.run(command, cwd=folder, env=environment)
-    if worker.returncode != 0:
-        raise _failure(worker.stdout)
+    _run([sys.executable, "-c", _WORKER, json.dumps(arguments)], folder, environment)
     return folder / f"{arguments['name']}.so"
 
 
-def _stage_sources(library: recipe.Recipe, folder: Path, cores: int) -> list[Path]:
-    sources = Path(shutil.copytree(recipe.SOURCES, folder / "csrc"))
+def _join_units(library: recipe.Recipe, folder: Path, cores: int) -> list[Path]:
+    """The files to compile. The sources are in the folder already."""
     units = []
     for k in range(min(cores, len(library.units))):
-        members = recipe.matching(
-            sources, tuple(f"{unit}/*.cpp" for unit in library.units[k::cores])
-        )
+        patterns = tuple(f"{unit}/*.cpp" for unit in library.units[k::cores])
+        members = recipe.matching(folder / "csrc", patterns)
         path = folder / f"ops_{k}.cpp"
         path.write_text("".join(f'#include "{m.relative_to(folder)}"\n' for m in members))
         units.append(path)
-    return units + recipe.matching(sources, library.files)
+    return units + recipe.matching(folder / "csrc", library.files)
 
 
-def _failure(output: str) -> toolchain.BuildError:
+def _run(command: list[Any], folder: Path, environment: dict[str, str] | None = None) -> None:
+    process = toolchain.run(command, cwd=folder, env=environment)
+    if process.returncode == 0:
+        return
     with tempfile.NamedTemporaryFile("w", prefix="torchmask-", suffix=".log", delete=False) as log:
-        log.write(output)
-    summary = "\n".join(f"  {line}" for line in toolchain.errors_in(output))
-    return toolchain.BuildError(
+        log.write(process.stdout)
+    summary = "\n".join(f"  {line}" for line in toolchain.errors_in(process.stdout))
+    raise toolchain.BuildError(
         f"the compiler failed:\n{summary}\nIf it is too old for this torch, or too new for nvcc, "
         f"set CXX (and CC, for nvcc) to another. The whole log is {log.name}"
     )

@@ -1,4 +1,4 @@
-"""What goes into each library, and the key that tells one build from another."""
+"""What goes into each library, and the keys that tell one build from another."""
 
 import hashlib
 import platform
@@ -10,12 +10,14 @@ import torch
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the sources inside the package. A checkout has them beside it.
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+TORCH = Path(torch.__file__).parent
 
 # No fused multiply-add on either device, so that both round alike.
 CXX_FLAGS = ["-O3", "-fopenmp-simd", "-ffp-contract=off", "-fvisibility=hidden"]
 CXX_FLAGS += ["-fno-trapping-math"]  # Without it, gcc vectorises no loop that selects by a float.
-NVCC_FLAGS = ["-O3", "--fmad=false"]
-LINK_FLAGS = ["-Wl,--as-needed"]
+NVCC_FLAGS = ["-O3", "--fmad=false", "-std=c++17", "--expt-relaxed-constexpr"]
+NVCC_FLAGS += ["-Xcompiler=-fPIC,-fvisibility=hidden", "-Xfatbin=-compress-all"]
+LINK_FLAGS = ["-Wl,--as-needed", "-Wl,--exclude-libs,ALL"]
 
 
 @dataclass(frozen=True)
@@ -29,38 +31,44 @@ class Recipe:
     headers: tuple[str, ...]
 
     def key(self) -> str:
-        digest = hashlib.sha256()
-        torch_build = (torch.__version__, torch.version.git_version, torch.version.cuda)
+        """Of the sources and the flags, and of all else that a build on this machine depends on."""
+        torch_build = (torch.__version__, torch.version.git_version) if self is not CUDA else ()
         system = (platform.system(), platform.machine(), platform.libc_ver())
-        digest.update(repr((torch_build, system, CXX_FLAGS, NVCC_FLAGS, LINK_FLAGS)).encode())
         patterns = (*self.files, *self.headers, *(f"{unit}/*" for unit in self.units))
-        for path in matching(SOURCES, patterns):
-            digest.update(path.relative_to(SOURCES).as_posix().encode() + b"\0" + path.read_bytes())
-        return digest.hexdigest()[:20]
+        return _digest(patterns, torch_build, system, CXX_FLAGS, NVCC_FLAGS, LINK_FLAGS)
 
 
 def matching(root: Path, patterns: tuple[str, ...]) -> list[Path]:
     return [path for pattern in patterns for path in sorted(root.glob(pattern))]
 
 
-# The operators and the CPU kernels. CUDA tensors need this library too.
+def abi_flag() -> str:
+    """The two libraries share their jobs, and each refuses the other unless this is the same."""
+    return f"-DTORCHMASK_ABI=0x{_digest(_SHARED)[:15]}"
+
+
+def _digest(patterns: tuple[str, ...], *facts: object) -> str:
+    digest = hashlib.sha256(repr(facts).encode())
+    for path in matching(SOURCES, patterns):
+        digest.update(path.relative_to(SOURCES).as_posix().encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()[:20]
+
+
+_SHARED = ("kernels/core/**/*.h",)
+
+# The main library: the operators and the CPU kernels. CUDA tensors need it too.
 CPU = Recipe(
     "cpu",
-    files=("cpu/**/*.cpp",),
-    units=(
-        "ops/routes",
-        "ops/index",
-        "ops/support",
-        "ops/masks",
-        "ops/segment",
-        "ops/lora",
-        "ops/dropout",
+    files=("kernels/cpu/**/*.cpp",),
+    units=tuple(
+        f"torch/{name}"
+        for name in ("routes", "index", "support", "masks", "segment", "lora", "dropout")
     ),
-    headers=("core/**/*.h", "cpu/**/*.h", "cuda/tuning.h"),
+    headers=(*_SHARED, "kernels/cpu/**/*.h", "kernels/cuda/tuning.h"),
 )
 CUDA = Recipe(
     "cuda",
-    files=("ops/cuda_library.cpp", "cuda/**/*.cu"),
+    files=("kernels/cuda/**/*.cu",),
     units=(),
-    headers=("core/**/*.h", "cuda/**/*.h", "cuda/**/*.cuh", "ops/support/gpu.h"),
+    headers=(*_SHARED, "kernels/cuda/**/*.h", "kernels/cuda/**/*.cuh"),
 )

@@ -16,6 +16,8 @@ from typing import Any
 import torch
 
 _DEFAULT_HOME = Path("/usr/local/cuda")
+_OLDEST, _LATEST = "12.6", "13.0"
+STATIC_RUNTIME = ("lib*/libcudart_static.a", "lib/*-linux-gnu/libcudart_static.a")
 
 # The first nvcc that compiles for each architecture that 12.6 does not know.
 _FIRST_NVCC = {88: "13.0", 100: "12.8", 103: "12.9", 110: "13.0", 120: "12.8", 121: "12.9"}
@@ -52,17 +54,13 @@ class Toolkit:
         )
         return next(matches, None)
 
-    def stage(self, folder: Path) -> str:
-        """Links its parts into a build folder, and returns a home that needs no quoting there."""
-        if header := self.find("include/cuda_runtime.h"):
-            (folder / "cuda_runtime").symlink_to(header.parent)
-        # PyPI's runtime comes without the unversioned name that -lcudart looks for.
-        if runtime := self.find("lib*/libcudart.so*"):
-            (folder / "libcudart.so").symlink_to(runtime)
-        if re.fullmatch(r"[\w./+-]+", str(self.home)):
-            return str(self.home)
+    def stage(self, folder: Path) -> list[str]:
+        """Returns the command that runs it in this folder, through links that need no quoting."""
+        (folder / "cuda_runtime").symlink_to(self.find("include/cuda_runtime.h").parent)  # type: ignore[union-attr]
         (folder / "cuda").symlink_to(self.home)
-        return "cuda"
+        home = self.home if re.fullmatch(r"[\w./+-]+", str(self.home)) else "cuda"
+        host = ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []
+        return [f"{home}/bin/nvcc", *host, "-Icuda_runtime"]
 
 
 def check_system() -> None:
@@ -88,19 +86,15 @@ def find_cxx() -> str:
     return path
 
 
-def cuda_release() -> str:
-    """The CUDA release that torch was built with."""
-    check_not_rocm()
-    if torch.version.cuda is None:
-        raise BuildError(f"torch {torch.__version__} has no CUDA. Install a CUDA build of torch.")
-    return torch.version.cuda
-
-
 def find_toolkit(architectures: Collection[int] = ()) -> Toolkit:
-    """The one that CUDA_HOME names, or else the first that can build for torch and these GPUs."""
-    release = cuda_release()
+    """The one that CUDA_HOME names, or else the first that can build for these GPUs.
+
+    The driver runs torch's CUDA, so it runs any that is no later. A CPU build sets no bound.
+    """
+    check_not_rocm()
+    release = torch.version.cuda or _LATEST
     major = _major(release)
-    need = f"nvcc {major}.x to match torch"
+    need = f"nvcc {_OLDEST} to {major}.x"
     if recent := [(_FIRST_NVCC[n], n) for n in architectures if n in _FIRST_NVCC]:
         first, number = max(recent)
         if _major(first) > major:
@@ -108,9 +102,8 @@ def find_toolkit(architectures: Collection[int] = ()) -> Toolkit:
                 f"sm_{number} needs nvcc {first} or later, but torch is built for CUDA {release}. "
                 f"Install a torch for CUDA {_major(first)}."
             )
-        if _major(first) == major:
-            need += f", and {first} or later for sm_{number}"
-            release = max(release, first, key=float)
+        need += f", and {first} or later for sm_{number}"
+        release = max(release, first, key=_numbers)
 
     from_pypi = tuple(Path(entry, "nvidia", f"cu{major}").absolute() for entry in sys.path)
     if chosen := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
@@ -124,7 +117,7 @@ def find_toolkit(architectures: Collection[int] = ()) -> Toolkit:
     faults = []
     for home in dict.fromkeys(homes):
         if toolkit := _toolkit_at(home, from_pypi if home in from_pypi else ()):
-            fault = _fault_of(toolkit, architectures)
+            fault = _fault_of(toolkit, major, architectures)
             if fault is None:
                 return toolkit
             faults.append(f"the nvcc in {toolkit.home} {fault}")
@@ -155,8 +148,12 @@ def errors_in(output: str) -> list[str]:
     return [line[:300] for line in list(dict.fromkeys(errors))[:3] or lines[-3:]]
 
 
+def _numbers(release: str) -> tuple[int, ...]:
+    return tuple(map(int, release.split(".")))
+
+
 def _major(release: str) -> int:
-    return int(release.split(".")[0])
+    return _numbers(release)[0]
 
 
 def _install_command(release: str) -> str:
@@ -175,9 +172,11 @@ def _toolkit_at(home: Path, other_parts: tuple[Path, ...]) -> Toolkit | None:
     return toolkit if toolkit and toolkit.find("include/cuda_runtime.h") else None
 
 
-def _fault_of(toolkit: Toolkit, architectures: Collection[int]) -> str | None:
-    if _major(toolkit.version) != _major(cuda_release()):
+def _fault_of(toolkit: Toolkit, major: int, architectures: Collection[int]) -> str | None:
+    if not _numbers(_OLDEST) <= _numbers(toolkit.version) < (major + 1,):
         return f"is {toolkit.version}"
+    if not toolkit.find(*STATIC_RUNTIME):
+        return "has no libcudart_static.a"
     known = run([toolkit.home / "bin" / "nvcc", "--list-gpu-code"]).stdout.split()
     if unknown := [f"sm_{n}" for n in sorted(architectures) if f"sm_{n}" not in known]:
         return f"is {toolkit.version}, which cannot compile for {', '.join(unknown)}"
@@ -194,12 +193,10 @@ def _fault_of(toolkit: Toolkit, architectures: Collection[int]) -> str | None:
 
 def _compile_trial_kernel(toolkit: Toolkit) -> subprocess.CompletedProcess[str]:
     """Versions alone do not tell which mixtures of parts and host compilers work."""
-    host = ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []
     with tempfile.TemporaryDirectory(prefix="torchmask-") as name:
         folder = Path(name)
         (folder / "trial.cu").write_text(_TRIAL_KERNEL)
-        nvcc = f"{toolkit.stage(folder)}/bin/nvcc"
-        return run([nvcc, *host, "-Icuda_runtime", "-c", "trial.cu"], cwd=folder)
+        return run([*toolkit.stage(folder), "-c", "trial.cu"], cwd=folder)
 
 
 def _mismatched_packages(toolkit: Toolkit) -> list[str]:

@@ -1,4 +1,4 @@
-"""The switches that send torch's own ops to torchmask. The routes are in csrc/ops/routes."""
+"""The switches that send torch's own ops to torchmask. The routes are in csrc/torch/routes."""
 
 import functools
 import sys

@@ -61,17 +61,21 @@ def _load_cpu_library() -> None:
         cache.load(recipe.CPU)
         # The operators call this when they first meet a CUDA tensor.
         _library.impl(
-            "_gpu_address", lambda: _run_untraced(_load_cuda_library), "CompositeExplicitAutograd"
+            "_cuda_addresses",
+            lambda: _run_untraced(_load_cuda_library),
+            "CompositeExplicitAutograd",
         )
         batching.register(_library)
         _loaded = True
 
 
 @functools.cache
-def _load_cuda_library() -> int:
-    """Returns the address of the library's Gpu object."""
+def _load_cuda_library() -> tuple[int | None, int | None]:
+    """Returns the addresses of its entry point, and of torch's function that reports a sync."""
     targets = cache.cuda_targets_for(architectures.of_visible_gpus())
     with _lock:
-        find_gpu = cache.load(recipe.CUDA, targets).torchmask_gpu
-    find_gpu.restype = ctypes.c_void_p
-    return int(find_gpu())
+        entry = cache.load(recipe.CUDA, targets).torchmask_cuda
+    report_sync = ctypes.CDLL("libc10_cuda.so")["_ZN3c104cuda21warn_or_error_on_syncEv"]
+    return ctypes.cast(entry, ctypes.c_void_p).value, ctypes.cast(
+        report_sync, ctypes.c_void_p
+    ).value
