@@ -44,7 +44,6 @@ _RULES: dict[str, tuple[set[str], Callable[[_Arguments, int], None]]] = {
     "_scatter": ({"input", "base"}, _shift_dim),
     "_put_rows": ({"base", "values"}, _shift_dim),
     "_embed": ({"index"}, _no_change),
-    "_resolve": ({"index"}, _no_change),
     "_count_before": ({"positions"}, _no_change),
     "_dropout_product": (set(), _no_change),
     "_lora": (set(), _no_change),

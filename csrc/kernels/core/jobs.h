@@ -22,7 +22,8 @@ using AnyJob =
 
 // These need tensor cores, or serve asynchronous execution.
 template <class Job>
-constexpr bool kNeedsGpu = std::is_same_v<Job, DropoutProduct> ||
-                           std::is_same_v<Job, AssertCount> || std::is_same_v<Job, PostCounts>;
+constexpr bool kNeedsGpu =
+    std::is_same_v<Job, DropoutProduct> || std::is_same_v<Job, AssertCount> ||
+    std::is_same_v<Job, PostCounts> || std::is_same_v<Job, FindDescent>;
 
 }  // namespace torchmask::job

@@ -53,11 +53,9 @@ Tensor gather_real(const Tensor& input, const Address& at, Caller caller, const 
   const CheckedIndices checked(backend, index, input.sizes().slice(dim, dims), along,
                                IndexMode(at.mode), caller.check);
   checked.check_not_empty(op);
-  const Axis axis(input.sizes(), dim, dims);
   const Constant constant = constant_of(fill, input.scalar_type());
-  const SortParts sort(at.sort, axis.length);
   const auto copy = [&](const Indices& indices) {
-    gather_into(backend, input, at.span, indices, constant, output, sort.order);
+    gather_into(backend, input, at.span, indices, constant, output);
   };
   // With nothing to copy, the indices must still be in range. Before many bytes, a GPU checks them
   // in a kernel of their own, so that the host waits only for that one.

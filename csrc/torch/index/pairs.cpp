@@ -87,14 +87,13 @@ void copy_pairs(const Backend& backend, const Tensor& table, const Span& span,
 }  // namespace
 
 void gather_into(const Backend& backend, const Tensor& table, const Span& span,
-                 const Indices& indices, const Constant& fill, const Tensor& members,
-                 Integers order) {
+                 const Indices& indices, const Constant& fill, const Tensor& members) {
   if (members.numel() == 0) return;
   const Axis axis(table.sizes(), span.dim, span.dims);
   const bool is_wide = axis.inner * table.element_size() >= job::Gather::kWideRowBytes;
   if (!table.is_contiguous() || (indices.aligned && !is_wide))
     return copy_pairs(backend, table, span, indices, fill, members, /*to_table=*/false);
-  copy_rows_by(backend, table, axis, indices, members, fill, order);
+  copy_rows_by(backend, table, axis, indices, members, fill);
 }
 
 void put_pairs(const Backend& backend, const Tensor& table, const Span& span,

@@ -7,10 +7,9 @@
 namespace torchmask {
 
 // members = table[index], or `fill` where there is no row. The members are contiguous. Whole rows
-// of a contiguous table go to job::Gather, which takes `order`.
+// of a contiguous table go to job::Gather.
 void gather_into(const Backend& backend, const Tensor& table, const Span& span,
-                 const Indices& indices, const Constant& fill, const Tensor& members,
-                 Integers order = {});
+                 const Indices& indices, const Constant& fill, const Tensor& members);
 
 // table[index] = members. Where several members name one row, any may win.
 void put_pairs(const Backend& backend, const Tensor& table, const Span& span,

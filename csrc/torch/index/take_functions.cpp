@@ -33,10 +33,7 @@ Tensor take(const Tensor& input, const Tensor& index, bool check, std::optional<
   const Tensor outside = resolve(lookup.index, length, lookup.mode, false, op).eq(kNoRow);
   ShapeVector shape(index.sym_sizes());
   shape.append(input.dim() - first - dims, 1);
-  static const Operator<Tensor(const Tensor&, const Tensor&, OptionalShape, const Scalar&,
-                               const OptionalTensor&)>
-      masked_fill("masked_fill");
-  return masked_fill(result, outside.view_symint(shape), {}, 0, value.tensor);
+  return call("masked_fill", result, outside.view_symint(shape), kNone, 0, value.tensor);
 }
 
 Tensor take_groups(const Tensor& input, const Tensor& ids, const Tensor& sort, SymInt size,

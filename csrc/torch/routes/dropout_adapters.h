@@ -16,21 +16,14 @@ enum DropoutKind { kElements = 0, kChannels = 1, kAlpha = 2, kInPlace = 4 };
 
 template <int kKind>
 OptionalTensor dropout(const Tensor& input, double p, bool train) {
-  using OptionalGenerator = std::optional<at::Generator>;
-  static const Operator<Tensor(const Tensor&, double, at::IntArrayRef, bool, const OptionalTensor&,
-                               OptionalGenerator, OptionalShape, OptionalShape)>
-      ours("dropout");
-  static const Operator<void(const Tensor&, double, at::IntArrayRef, bool, const OptionalTensor&,
-                             OptionalGenerator)>
-      ours_in_place("dropout_");
   if (!train || !(p > 0 && p <= 1) || !can_drop(input) || (kKind & kChannels && input.dim() < 2) ||
       is_being_traced() || !routes_dropout()) {
     return {};
   }
-  at::DimVector shared(kKind & kChannels ? input.dim() - 2 : 0);
+  std::vector<int64_t> shared(kKind & kChannels ? input.dim() - 2 : 0);
   std::iota(shared.begin(), shared.end(), 2);
-  if (!(kKind & kInPlace)) return ours(input, p, shared, kKind & kAlpha, {}, {}, {}, {});
-  ours_in_place(input, p, shared, kKind & kAlpha, {}, {});
+  if (!(kKind & kInPlace)) return call("dropout", input, p, shared, bool(kKind & kAlpha));
+  call("dropout_", input, p, shared, bool(kKind & kAlpha), kNone, kNone);
   return input;
 }
 

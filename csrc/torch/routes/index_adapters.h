@@ -69,67 +69,52 @@ inline bool can_differentiate(const Tensor& self) {
   return !requires_grad(self) || sums_like_torch(self);
 }
 
-inline Tensor take_along(const Tensor& self, const Tensor& index, OptionalDim dim) {
-  static const Operator<Tensor(const Tensor&, const Tensor&, bool, OptionalDim, std::string_view,
-                               const Scalar&, const OptionalTensor&)>
-      ours("take");
-  return ours(self, index, false, dim, "raise", 0, {});
-}
-
 inline OptionalTensor take(const Tensor& self, const Tensor& index) {
   if (!is_index_for(index, self, false) || !can_differentiate(self) ||
       !pays(for_reading(self, kGather), self, index.numel()))
     return {};
-  return take_along(self, index, {});
+  return call("take", self, index, false);
 }
 
 inline OptionalTensor index_select(const Tensor& self, int64_t dim, const Tensor& index) {
-  static const Operator<Tensor(const Tensor&, int64_t, const Tensor&, bool)> ours("index_select");
   if (!is_index_for(index, self) || index.dim() > 1 || !can_differentiate(self) ||
       !slices_pay(for_reading(self, kGather), self, dim, index))
     return {};
-  return ours(self, dim, index, false);
+  return call("index_select", self, dim, index, false);
 }
 
 inline OptionalTensor gather(const Tensor& self, int64_t dim, const Tensor& index,
                              bool sparse_grad) {
-  static const Operator<Tensor(const Tensor&, int64_t, const Tensor&, bool)> ours("gather");
   if (sparse_grad || !can_differentiate(self) ||
       !aligned_pays(for_reading(self, kAlignedGather), self, dim, index))
     return {};
-  return ours(self, dim, index, false);
+  return call("gather", self, dim, index, false);
 }
 
 template <bool kInPlace>
 OptionalTensor index_add(const Tensor& self, int64_t dim, const Tensor& index, const Tensor& source,
                          const Scalar& alpha) {
-  static const Writer<int64_t, const Tensor&, const Tensor&, const Scalar&, bool> ours(
-      "index_add", "index_add_");
   if (!is_index_for(index, self) || !slices_pay(kSum, self, dim, index) || !can_sum(source) ||
       source.dim() != self.dim() || !(self.is_floating_point() || alpha.equal(1)) ||
       (kInPlace && !can_change(self, index, source))) {
     return {};
   }
-  return ours(kInPlace, self, dim, index, source, alpha, false);
+  return write(kInPlace, "index_add", self, dim, index, source, alpha, false);
 }
 
 template <bool kInPlace>
 OptionalTensor scatter_add(const Tensor& self, int64_t dim, const Tensor& index,
                            const Tensor& source) {
-  static const Writer<int64_t, const Tensor&, const Tensor&, bool> ours("scatter_add",
-                                                                        "scatter_add_");
   if (!aligned_pays(kSum, self, dim, index) || !can_sum(source) ||
       (kInPlace && !can_change(self, index, source))) {
     return {};
   }
-  return ours(kInPlace, self, dim, index, source, false);
+  return write(kInPlace, "scatter_add", self, dim, index, source, false);
 }
 
 template <bool kInPlace>
 OptionalTensor scatter_reduce(const Tensor& self, int64_t dim, const Tensor& index,
                               const Tensor& source, std::string_view name, bool include_self) {
-  static const Writer<int64_t, const Tensor&, const Tensor&, std::string_view, bool, bool> ours(
-      "scatter_reduce", "scatter_reduce_");
   // torch's mean of integers wraps around in their own type before it divides.
   if (name == "prod" || self.is_complex() || (name == "mean" && !self.is_floating_point()) ||
       !aligned_pays(kReduce, self, dim, index) ||
@@ -137,7 +122,7 @@ OptionalTensor scatter_reduce(const Tensor& self, int64_t dim, const Tensor& ind
       (kInPlace && !can_change(self, index, source))) {
     return {};
   }
-  return ours(kInPlace, self, dim, index, source, name, include_self, false);
+  return write(kInPlace, "scatter_reduce", self, dim, index, source, name, include_self, false);
 }
 
 // For the sums that torch makes deterministic on a GPU, unasked.
@@ -177,9 +162,6 @@ struct SoleIndex {
 };
 
 inline OptionalTensor index(const Tensor& self, const Indexing& indices) {
-  static const Operator<Tensor(const Tensor&, const Tensor&, OptionalShape, OptionalSize, int64_t,
-                               OptionalSize, const Scalar&, const OptionalTensor&)>
-      compress("compress");
   const SoleIndex by(self, indices);
   // torch's gradient of x[ids] is deterministic, and take's is not. So torch's stays, and the
   // index_put_ that it calls is routed.
@@ -189,23 +171,19 @@ inline OptionalTensor index(const Tensor& self, const Indexing& indices) {
       !by.gives_contiguous(self)) {
     return {};
   }
-  return by.is_mask ? compress(self, by.tensor, {}, {}, by.dim, {}, 0, {})
-                    : take_along(self, by.tensor, by.dim);
+  return by.is_mask ? call("compress", self, by.tensor, kNone, kNone, by.dim, kNone, 0, kNone)
+                    : call("take", self, by.tensor, false, by.dim);
 }
 
 inline OptionalTensor put_by_mask(const Tensor& self, const SoleIndex& by, const Tensor& values,
                                   bool accumulate) {
-  static const Operator<void(const Tensor&, const Tensor&, OptionalShape, OptionalSize,
-                             const Scalar&, const OptionalTensor&, int64_t, bool, bool)>
-      ours("masked_put_");
   const bool is_fill = values.numel() == 1 && !accumulate;
   if (!mask_pays(is_fill ? kFill : for_writing_by(by.tensor, self), self, by.tensor) ||
       values.dim() > self.dim() - by.dims + 1 || (accumulate && !can_reduce(values))) {
     return {};
   }
-  ours(writable(self), by.tensor, {}, {}, 0, is_fill ? values.reshape({}) : values, by.dim,
-       accumulate, true);
-  return self;
+  return write(true, "masked_put", self, by.tensor, kNone, kNone, 0,
+               is_fill ? values.reshape({}) : values, by.dim, accumulate, true);
 }
 
 // A plain copy by index gains too little to be routed.

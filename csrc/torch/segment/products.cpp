@@ -93,8 +93,7 @@ void write_terms(const Backend& backend, const Tensor& model, Maybe values, Mayb
       model.is_contiguous()) {
     const Tensor sources = edges.sources.ids.contiguous();
     return copy_rows_by(backend, model, Axis(model.sizes(), 1, 1),
-                        resolved_indices(sources, model.size(1)), output, {},
-                        SortParts(edges.sources.sort, model.size(1)).order);
+                        resolved_indices(sources, model.size(1)), output);
   }
   const Tensor wide =
       reduced_as(dtype) == dtype ? output : allocate_like(output, reduced_as(dtype));

@@ -2,35 +2,27 @@
 
 namespace torchmask {
 
-const decltype(resolve) resolve("_resolve");
 const decltype(to_ids) to_ids("_to_ids");
 
 namespace {
-
-Tensor resolve_kernel(const Tensor& index, SymInt length, int64_t mode, bool check,
-                      std::string_view op) {
-  Tensor rows = allocate(index.sym_sizes(), index.options().dtype(at::kLong));
-  if (rows.is_meta() || rows.numel() == 0) return rows;
-  const Backend backend(index.device());
-  const CheckedIndices checked(backend, index, length.expect_int(), {}, IndexMode(mode), check);
-  checked.check_not_empty(op);
-  const job::Resolve job{checked.indices, integers_of(rows)};
-  backend.run(&job);
-  checked.raise_if_bad(op);
-  return rows;
-}
 
 Tensor to_ids_kernel(const Tensor& index, Shape block, OptionalDim along, int64_t mode,
                      ScalarType dtype, bool check, std::string_view op) {
   if (index.is_meta()) return allocate(index.sym_numel(), index.options().dtype(dtype));
   const Backend backend(index.device());
   const CheckedIndices checked(backend, index, concrete(block), along, IndexMode(mode), check);
+  checked.check_not_empty(op);
   Tensor ids = checked.to_ids(dtype);
   checked.raise_if_bad(op);
   return ids;
 }
 
 }  // namespace
+
+Tensor resolve(const Tensor& index, const SymInt& length, int64_t mode, bool check,
+               std::string_view op) {
+  return to_ids(index, length, {}, mode, at::kLong, check, op).view_symint(index.sym_sizes());
+}
 
 Tensor prepare_index(const char* op, const char* name, const Tensor& index, const Tensor& data,
                      bool may_float) {
@@ -75,13 +67,12 @@ Integers integers_of(const Tensor& tensor, int64_t first) {
 }
 
 void copy_rows_by(const Backend& backend, const Tensor& table, const Axis& axis,
-                  const Indices& indices, const Tensor& output, const Constant& fill,
-                  Integers order) {
+                  const Indices& indices, const Tensor& output, const Constant& fill) {
   const View source = view_of(table);
   Widening wide(table.element_size(), axis.inner);
   wide.allow_for(source);
-  const job::Gather job{wide.element_size(), axis.outer, wide.inner(),      indices,
-                        wide(source),        {{}, fill}, output.data_ptr(), order};
+  const job::Gather job{wide.element_size(), axis.outer, wide.inner(),     indices,
+                        wide(source),        {{}, fill}, output.data_ptr()};
   backend.run(&job);
 }
 
@@ -149,9 +140,7 @@ Indices CheckedIndices::unreported() const {
 }
 
 bool CheckedIndices::are_known_sorted(const Tensor& ids) const {
-  if (ids.numel() < 2 || !indices.fault ||
-      (backend_.gpu() && ids.numel() < cuda::tuning::kLongSort))
-    return false;
+  if (!backend_.gpu() || !indices.fault || ids.numel() < cuda::tuning::kLongSort) return false;
   const c10::DataPtr mailbox = backend_.mailbox(sizeof(int64_t));
   const job::FindDescent job{ids.numel(), integers_of(ids), new (mailbox.get()) int64_t{0}};
   backend_.run(&job);
@@ -174,9 +163,6 @@ ScalarType id_dtype(const SymInt& members, const SymInt& size) {
 }
 
 TORCH_LIBRARY_FRAGMENT(torchmask, library) {
-  define_primitive(library,
-                   "_resolve(Tensor index, SymInt length, int mode, bool check, str op) -> Tensor",
-                   resolve_kernel);
   define_primitive(library,
                    "_to_ids(Tensor index, SymInt[] block, int? along, int mode, ScalarType dtype, "
                    "bool check, str op) -> Tensor",

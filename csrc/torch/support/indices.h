@@ -18,9 +18,8 @@ using OptionalDim = std::optional<int64_t>;
 constexpr auto kResolved = static_cast<int64_t>(IndexMode::kFill);
 
 // The int64 row that each index names on an axis of this length, or kNoRow.
-extern const Operator<Tensor(const Tensor& index, SymInt length, int64_t mode, bool check,
-                             std::string_view op)>
-    resolve;
+Tensor resolve(const Tensor& index, const SymInt& length, int64_t mode, bool check,
+               std::string_view op);
 
 // The same as ids, for an index over a block of this shape. With `along`, the index is aligned
 // as in torch.gather, and its values are coordinates on that dim.
@@ -59,8 +58,7 @@ inline Indices resolved_indices(const Tensor& rows, int64_t length) {
 
 // Copies rows of a contiguous table, as job::Gather does. `output` is contiguous and not empty.
 void copy_rows_by(const Backend& backend, const Tensor& table, const Axis& axis,
-                  const Indices& indices, const Tensor& output, const Constant& fill = {},
-                  Integers order = {});
+                  const Indices& indices, const Tensor& output, const Constant& fill = {});
 
 // A job's Indices, with the memory that holds them and receives a bad one.
 class CheckedIndices {

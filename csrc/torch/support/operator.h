@@ -54,6 +54,20 @@ class Operator<Result(Args...)> {
   mutable std::optional<c10::TypedOperatorHandle<Result(Args...)>> handle_;
 };
 
+// The same for a function, with no signature spelt out, at the price of boxing its arguments. Those
+// that are left out take their defaults. The result is undefined if the function has none.
+template <class... Args>
+Tensor call(const std::string& name, const Args&... args) {
+  const auto handle =
+      c10::Dispatcher::singleton().findSchemaOrThrow(("torchmask::" + name).c_str(), "");
+  torch::jit::Stack stack{c10::IValue(args)...};
+  handle.schema().checkAndNormalizeInputs(stack);
+  handle.callBoxed(stack);
+  return stack.empty() ? Tensor() : stack[0].toTensor();
+}
+
+constexpr std::nullopt_t kNone = std::nullopt;
+
 inline std::string name_in(std::string_view schema) {
   return std::string(schema.substr(0, schema.find('(')));
 }

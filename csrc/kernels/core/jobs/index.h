@@ -44,7 +44,6 @@ struct Gather {
   View input;
   Background background;
   void* output;
-  Integers order = {};  // Copying the rows in this order, which is optional, reads each just once.
 };
 
 // Copies each member to its element of the table, or that element to the member. A member with no

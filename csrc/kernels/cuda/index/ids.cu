@@ -1,4 +1,4 @@
-// Making ids from indices, and the questions about ids that need no sort.
+// Making ids from indices, and finding out whether they are sorted.
 #include "../support/warp.cuh"
 
 namespace torchmask::cuda {

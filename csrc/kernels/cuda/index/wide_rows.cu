@@ -29,7 +29,6 @@ struct WideRows {
   WarpGrid grid;
   Divider count;
   Indices indices;
-  Integers order;
   const uint8_t *input, *background;
   Constant constant;
   uint8_t* output;
@@ -40,9 +39,8 @@ struct WideRows {
 __global__ __launch_bounds__(kThreads) void wide_rows_kernel(const __grid_constant__ WideRows op) {
   constexpr int kVectors = tuning::kRowVectors;
   if (!op.grid.has_work()) return;
-  const auto [turn, piece] = op.grid.place();
-  const auto [o, k] = op.count.divide(turn);
-  const int64_t j = op.order[k], r = turn - k + j;
+  const auto [r, piece] = op.grid.place();
+  const auto [o, j] = op.count.divide(r);
   const int64_t row = op.indices.row(j);
   uint8_t* to = op.output + r * op.bytes;
   const uint8_t* from = row != kNoRow   ? op.input + (o * op.indices.rows + row) * op.bytes
@@ -86,7 +84,7 @@ void gather_wide_rows(const job::Gather& job, const Queue& queue) {
   const int64_t bytes = job.inner * job.element_size;
   const WarpGrid grid(job.outer * job.indices.count, bytes, tuning::kRowVectors * kWarp * 16);
   launch(queue, wide_rows_kernel, grid.blocks(),
-         WideRows{bytes, grid, Divider(job.indices.count), job.indices, job.order,
+         WideRows{bytes, grid, Divider(job.indices.count), job.indices,
                   static_cast<const uint8_t*>(job.input.data),
                   static_cast<const uint8_t*>(job.background.view.data), job.background.constant,
                   static_cast<uint8_t*>(job.output)});

@@ -5,22 +5,6 @@
 
 namespace torchmask::cuda {
 
-// Floats share one reciprocal. A correction by the remainder then rounds each quotient as a
-// division would (Markstein, 1990), in a fraction of its code.
-template <class F, int N>
-__device__ void divide(F (&sums)[N], int64_t count) {
-  const float divisor = count, reciprocal = __frcp_rn(divisor);
-#pragma unroll
-  for (F& sum : sums) {
-    if constexpr (std::is_same_v<F, float>) {
-      const float rough = sum * reciprocal;
-      sum = isfinite(rough) ? fmaf(fmaf(-rough, divisor, sum), reciprocal, rough) : rough;
-    } else {
-      sum = mean_of(sum, count);
-    }
-  }
-}
-
 // A thread takes 16 bytes of a row, however the row is aligned.
 template <class Type, int N>
 constexpr int kPieces = kPerVector<BitsOf<Type>> / N;
@@ -82,7 +66,10 @@ class PartialResult {
       const Elements base = columns_.template load<Type>(job_.base, start);
       fold([&](int e) { return base[e]; });
     }
-    if (kSums && job_.reduction == Reduction::kMean) divide(state_, length + job_.includes_base);
+    if (kSums && job_.reduction == Reduction::kMean) {
+#pragma unroll
+      for (F& sum : state_) sum = mean_of(sum, length + job_.includes_base);
+    }
     if (sizeof(BitsOf<Type>) < sizeof(F) && job_.writes_accumulators) {
       columns_.store(job_.output, start, Own::template round<Accumulator<Type>>(state_));
     } else {
