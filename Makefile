@@ -6,14 +6,15 @@ PYTEST_FLAGS ?=
 
 OLDEST_TORCH = 2.11
 NEWEST_TORCH = 2.16
-ARCHITECTURES ?= 7.5 8.0 8.9 9.0 10.0 12.0
+TORCHES ?= 2.11.0 2.12.0 2.12.1 2.13.0 2.14.0 2.14.1 2.15.0 2.16.0
+ARCHITECTURES ?= 7.5 8.0 8.9 9.0 10.0 12.0+PTX
 
 python = "$(VENV)/bin/python"
 pytest = $(python) -m pytest $(PYTEST_FLAGS)
 # A machine with a GPU and no toolkit gets nvcc from PyPI.
 nvcc_extra = $(shell command -v nvidia-smi >/dev/null && ! command -v nvcc >/dev/null && echo ,cuda)
 
-.PHONY: test demo lint cuda-library test-compilers test-torch-range sanitize-cpu sanitize-gpu
+.PHONY: test demo lint wheel test-wheel cuda-library test-compilers test-torch-range sanitize-cpu sanitize-gpu
 .SECONDARY:
 
 # Idle threads must sleep, or each test process spins on the cores of the others.
@@ -30,6 +31,25 @@ lint: $(VENV)/has-lint
 	$(python) -m ruff format --check
 	$(python) -m mypy
 	find csrc bench -regex '.*\.\(h\|cpp\|cuh\|cu\)' | xargs "$(VENV)/bin/clang-format" --dry-run --Werror
+
+# nvcc 12.8 serves the drivers of CUDA 12 and 13. The libraries link against the glibc and libstdc++
+# of manylinux_2_28, and take what that libstdc++ lacks from the compiler's static one.
+tools = $(abspath $(VENV))/manylinux
+wheel: $(VENV)/has-wheel $(VENV)/manylinux/c++ $(TORCHES:%=$(VENV)/torch-%/torch)
+	rm -f dist/*manylinux*.whl
+	PATH="$(abspath $(VENV))/bin:$$PATH" CXX="$(tools)/c++" CC="$(tools)/c++" CUDA_HOME="$(tools)" \
+	TORCH_CUDA_ARCH_LIST="$(ARCHITECTURES)" \
+	$(python) -m torchmask._build.wheel dist $(TORCHES:%="$(VENV)/torch-%/torch")
+
+test-wheel: wheel $(VENV)/has-test
+	$(pytest) tests/install/test_wheel.py --wheel dist/*manylinux*.whl
+
+$(VENV)/torch-%/torch: | $(VENV)/ready
+	$(python) -m pip install --no-deps --no-compile --upgrade --target "$(@D)" "torch==$*"
+$(VENV)/manylinux/c++: tools/manylinux-c++ | $(VENV)/ready
+	$(call conda_forge,$(@D)) cuda-nvcc=12.8 gxx_linux-64=12 sysroot_linux-64=2.28
+	$(call conda_forge,$(@D)/oldest) libstdcxx-ng=8.5
+	cp $< "$@"
 
 # Compiles and links for every architecture, with no GPU.
 cuda-library: $(VENV)/has-test

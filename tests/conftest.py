@@ -12,11 +12,15 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 collect_ignore = [] if hasattr(torch.jit, "script") else ["integrations/test_graph_layers.py"]
 
 
-def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("cuda"):
-                item.add_marker(pytest.mark.skip(reason="no GPU"))
+def pytest_addoption(parser):
+    parser.addoption("--wheel", help="a wheel of `make wheel`, for tests/install/test_wheel.py")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves out the tests that need a GPU or a wheel, where there is none."""
+    at_hand = {"cuda": torch.cuda.is_available(), "wheel": config.getoption("wheel")}
+    missing = [name for name, is_there in at_hand.items() if not is_there]
+    items[:] = [item for item in items if not any(map(item.get_closest_marker, missing))]
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

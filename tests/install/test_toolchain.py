@@ -261,6 +261,19 @@ def test_the_nearest_cached_machine_code_is_reused(show_gpus, gpus, expected):
     assert show_gpus(*gpus) == expected
 
 
+def test_the_wheels_library_comes_before_the_cache_if_it_has_machine_code(
+    show_gpus, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(recipe, "SHIPPED", tmp_path)
+    shipped = tmp_path / f"cuda-{recipe.CUDA.portable_key()}-compute_80-sm_80.so"
+    shipped.write_bytes(cache._checksum(b""))
+    cached = put_in_cache("sm_86", "sm_90")
+    assert cache.find(recipe.CUDA, show_gpus(86)) == shipped
+    assert show_gpus(90) == cached
+    shipped.write_bytes(b"damaged")
+    assert show_gpus(86) == cached
+
+
 def test_another_gpus_ptx_does_not_prevent_a_native_build(show_gpus):
     t4 = put_in_cache(*show_gpus(75))
     assert set(t4) == {"compute_75", "sm_75"}

@@ -1,4 +1,7 @@
-"""Built libraries, named by their key. A file appears whole or not at all, and never changes."""
+"""Finds a library in the wheel, or else in the cache, or else builds it there.
+
+A library is named by its key. Its file appears whole or not at all, and never changes.
+"""
 
 import ctypes
 import functools
@@ -31,21 +34,44 @@ def files() -> list[Path]:
     return [path for path in _matching("*") if _OWN_FILE.fullmatch(path.name)]
 
 
-def _matching(pattern: str) -> list[Path]:
+def _matching(pattern: str, root: Path | None = None) -> list[Path]:
     """Unlike pathlib's, this finds nothing in a folder that the user may not enter."""
-    return [folder() / name for name in sorted(glob.glob(pattern, root_dir=folder()))]
+    root = root or folder()
+    return [root / name for name in sorted(glob.glob(pattern, root_dir=root))]
 
 
 def path_of(library: recipe.Recipe, targets: tuple[str, ...] = ()) -> Path:
     return folder() / f"{'-'.join([library.name, library.key(), *targets])}.so"
 
 
+def _shipped(library: recipe.Recipe) -> dict[tuple[str, ...], Path]:
+    """The wheel's whole builds of a library that suit this torch, by their targets."""
+    paths = (
+        _matching(f"{library.name}-{library.portable_key()}*.so", recipe.SHIPPED)
+        if recipe.SHIPPED.is_dir()
+        else []
+    )
+    return {_targets_of(path): path for path in paths if _is_whole(path)}
+
+
+def _targets_of(path: Path) -> tuple[str, ...]:
+    return tuple(path.stem.split("-")[2:])
+
+
+def find(library: recipe.Recipe, targets: tuple[str, ...] = ()) -> Path | None:
+    """The file that a load would use, unless it must be built first."""
+    path = path_of(library, targets)
+    return _shipped(library).get(targets) or (path if _is_whole(path) else None)
+
+
 def cuda_targets_for(gpus: set[int]) -> tuple[str, ...]:
-    """Those of the CUDA library, cached or still to be built, that best serves these GPUs."""
-    gpus = architectures.supported_among(gpus)
-    paths = _matching(f"{path_of(recipe.CUDA).stem}-*.so")
-    cached = [tuple(path.stem.split("-")[2:]) for path in paths]
-    usable = [targets for targets in cached if architectures.cover(targets, gpus)]
+    """Those of the CUDA library, at hand or still to be built, that best serves these GPUs."""
+    gpus, shipped = architectures.supported_among(gpus), list(_shipped(recipe.CUDA))
+    for targets in shipped:
+        if architectures.cover(architectures.machine_code(targets), gpus):
+            return targets
+    cached = map(_targets_of, _matching(f"{path_of(recipe.CUDA).stem}-*.so"))
+    usable = [targets for targets in (*shipped, *cached) if architectures.cover(targets, gpus)]
     if not usable:
         return architectures.to_build_for(gpus)
     nearness = functools.partial(architectures.nearness, gpus=gpus)
@@ -85,10 +111,10 @@ def load(library: recipe.Recipe, targets: tuple[str, ...] = ()) -> ctypes.CDLL:
 @contextmanager
 def provide(library: recipe.Recipe, targets: tuple[str, ...] = ()) -> Iterator[Path]:
     """The library's file, built if need be. From a read-only cache it may be a temporary one."""
-    path = path_of(library, targets)
-    if _is_whole(path):
-        yield path
+    if found := find(library, targets):
+        yield found
         return
+    path = path_of(library, targets)
     toolchain.check_system()
     import fcntl  # Windows lacks it, and must get as far as the check above.
 
@@ -113,7 +139,7 @@ def provide(library: recipe.Recipe, targets: tuple[str, ...] = ()) -> Iterator[P
             )
             private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="torchmask-")))
             built = compiler.compile_library(library, targets, private)
-            path = _publish(built, path) if writable else built
+            path = publish(built, path) if writable else built
         yield path
 
 
@@ -130,7 +156,7 @@ def _is_whole(path: Path) -> bool:
     return stored[-length:] == _checksum(stored[:-length])
 
 
-def _publish(built: Path, path: Path) -> Path:
+def publish(built: Path, path: Path) -> Path:
     partial, content = path.with_suffix(f".{uuid.uuid4().hex}.partial"), built.read_bytes()
     with partial.open("wb") as file:
         file.write(content + _checksum(content))

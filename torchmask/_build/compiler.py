@@ -20,7 +20,7 @@ from torchmask._build import architectures, recipe, toolchain
 _WORKER = """
 import json, sys
 from torch.utils import cpp_extension
-cpp_extension.TORCH_LIB_PATH = "torch_lib"
+cpp_extension._TORCH_PATH, cpp_extension.TORCH_LIB_PATH = sys.argv[2], "torch_lib"
 cpp_extension._import_module_from_library = lambda *arguments: None
 cpp_extension.load(**json.loads(sys.argv[1]), is_python_module=False, build_directory=".")
 """
@@ -32,14 +32,20 @@ def check_tools(library: recipe.Recipe, targets: tuple[str, ...]) -> None:
         toolchain.find_toolkit(architectures.numbers(targets))
 
 
-def compile_library(library: recipe.Recipe, targets: tuple[str, ...], folder: Path) -> Path:
+def compile_library(
+    library: recipe.Recipe,
+    targets: tuple[str, ...],
+    folder: Path,
+    torch_folder: Path = recipe.TORCH,
+) -> Path:
+    """For a wheel, `torch_folder` holds another release of torch, which need not be importable."""
     shutil.copytree(recipe.SOURCES, folder / "csrc")
     # Beyond one job a core, compilers only crowd each other out of memory.
     cores = len(os.sched_getaffinity(0))
     jobs = int(given) if (given := os.environ.get("MAX_JOBS", "")).isdigit() else cores
     if library is recipe.CUDA:
         return _with_nvcc(targets, folder, jobs or cores)
-    return _with_cpp_extension(library, folder, cores, jobs)
+    return _with_cpp_extension(library, folder, torch_folder, cores, jobs)
 
 
 def _with_nvcc(targets: tuple[str, ...], folder: Path, jobs: int) -> Path:
@@ -57,7 +63,9 @@ def _with_nvcc(targets: tuple[str, ...], folder: Path, jobs: int) -> Path:
     return folder / "cuda.so"
 
 
-def _with_cpp_extension(library: recipe.Recipe, folder: Path, cores: int, jobs: int) -> Path:
+def _with_cpp_extension(
+    library: recipe.Recipe, folder: Path, torch_folder: Path, cores: int, jobs: int
+) -> Path:
     # The environment that holds ninja may not be activated, or even be this interpreter's own.
     packages = metadata.distributions(name="ninja")  # There is none if apt or conda supplied it.
     ninja = [file.locate() for p in packages for file in p.files or () if file.name == "ninja"]
@@ -68,7 +76,7 @@ def _with_cpp_extension(library: recipe.Recipe, folder: Path, cores: int, jobs: 
     }
     if shutil.which("ninja", path=environment["PATH"]) is None:
         raise toolchain.BuildError("ninja was not found. Run: pip install ninja")
-    (folder / "torch_lib").symlink_to(recipe.TORCH / "lib")
+    (folder / "torch_lib").symlink_to(torch_folder / "lib")
     if not re.fullmatch(r"[\w./+-]*", cxx := os.environ.get("CXX", "")):
         # The folder is linked, since a compiler such as ccache goes by the name of its file.
         (folder / "cxx").symlink_to(Path(toolchain.find_cxx()).absolute().parent)
@@ -80,7 +88,7 @@ def _with_cpp_extension(library: recipe.Recipe, folder: Path, cores: int, jobs: 
         "extra_cflags": [*recipe.CXX_FLAGS, recipe.abi_flag()],
         "extra_ldflags": recipe.LINK_FLAGS,
     }
-    _run([sys.executable, "-c", _WORKER, json.dumps(arguments)], folder, environment)
+    _run([sys.executable, "-c", _WORKER, json.dumps(arguments), torch_folder], folder, environment)
     return folder / f"{arguments['name']}.so"
 
 

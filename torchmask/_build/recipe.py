@@ -2,6 +2,7 @@
 
 import hashlib
 import platform
+import runpy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the sources inside the package. A checkout has them beside it.
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 TORCH = Path(torch.__file__).parent
+SHIPPED = _PACKAGE / "_libraries"  # Only the wheel of `make wheel` has this folder.
 
 # No fused multiply-add on either device, so that both round alike.
 CXX_FLAGS = ["-O3", "-fopenmp-simd", "-ffp-contract=off", "-fvisibility=hidden"]
@@ -31,11 +33,26 @@ class Recipe:
     headers: tuple[str, ...]
 
     def key(self) -> str:
-        """Of the sources and the flags, and of all else that a build on this machine depends on."""
+        """Names a build on this machine, for the torch that is running."""
         torch_build = (torch.__version__, torch.version.git_version) if self is not CUDA else ()
-        system = (platform.system(), platform.machine(), platform.libc_ver())
+        return self._digest(torch_build, platform.libc_ver())
+
+    def portable_key(self, torch_folder: Path = TORCH) -> str:
+        """Names a build for a wheel. The main library serves every build of one release of torch
+        that has the same commit and configuration, such as its CPU and CUDA builds."""
+        if self is CUDA:
+            return self._digest()
+        version = runpy.run_path(str(torch_folder / "version.py"))
+        release = version["__version__"].partition("+")[0], version["git_version"], version["debug"]
+        macros = matching(torch_folder, ("include/torch/headeronly/macros/cmake_macros.h",))
+        return self._digest(
+            release, torch.compiled_with_cxx11_abi(), [*map(Path.read_text, macros)]
+        )
+
+    def _digest(self, *facts: object) -> str:
         patterns = (*self.files, *self.headers, *(f"{unit}/*" for unit in self.units))
-        return _digest(patterns, torch_build, system, CXX_FLAGS, NVCC_FLAGS, LINK_FLAGS)
+        system = platform.system(), platform.machine()
+        return _digest(patterns, *facts, system, CXX_FLAGS, NVCC_FLAGS, LINK_FLAGS)
 
 
 def matching(root: Path, patterns: tuple[str, ...]) -> list[Path]:
