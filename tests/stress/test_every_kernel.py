@@ -148,6 +148,7 @@ def products(device):
             x, weight = random((tokens, features), dtype, device), random((rank, features), dtype)
             weight = (weight / features).to(device)
             yield from value_and_gradient(lambda x, w: tm.dropout_linear(x, w, seed=1), x, weight)
+            yield tm.dropout_linear(x, LAYOUTS["permuted"](weight), seed=1)
             yield value_and_gradient(lambda w, x: tm.dropout_linear(x, w, seed=1), weight, x)[1]
             # A higher rank would call cuBLAS, not all of whose stores initcheck can see.
             inputs = x.requires_grad_(), weight[:32].float().requires_grad_()

@@ -15,15 +15,14 @@ namespace torchmask::job {
 
 using AnyJob =
     std::variant<const Dropout*, const Pack*, const CountBefore*, const Compress*, const Positions*,
-                 const Pad*, const Merge*, const Fill*, const Resolve*, const FindDescent*,
-                 const Gather*, const Sort*, const FindOffsets*, const FindIds*, const Spmm*,
-                 const Sddmm*, const ReluMask*, const WriteTerms*, const CopyPairs*, const Scatter*,
-                 const DropoutProduct*, const AssertCount*, const PostCounts*>;
+                 const Pad*, const Merge*, const Fill*, const Resolve*, const Gather*, const Sort*,
+                 const FindOffsets*, const FindIds*, const Spmm*, const Sddmm*, const ReluMask*,
+                 const WriteTerms*, const CopyPairs*, const Scatter*, const DropoutProduct*,
+                 const AssertCount*, const PostCounts*>;
 
 // These need tensor cores, or serve asynchronous execution.
 template <class Job>
-constexpr bool kNeedsGpu =
-    std::is_same_v<Job, DropoutProduct> || std::is_same_v<Job, AssertCount> ||
-    std::is_same_v<Job, PostCounts> || std::is_same_v<Job, FindDescent>;
+constexpr bool kNeedsGpu = std::is_same_v<Job, DropoutProduct> ||
+                           std::is_same_v<Job, AssertCount> || std::is_same_v<Job, PostCounts>;
 
 }  // namespace torchmask::job

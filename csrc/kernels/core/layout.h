@@ -68,7 +68,12 @@ struct Layout {
     return run(i).offset;
   }
 
-  // Without the `count` innermost dims.
+  // The elements of the `count` innermost dims.
+  int64_t inner_size(int count) const {
+    return count == 0 ? 1 : sizes[count - 1].value() * inner_size(count - 1);
+  }
+
+  // Without those dims.
   Layout outer_dims(int count) const {
     Layout rest;
     rest.numel = numel;
@@ -101,18 +106,18 @@ struct View {
   Layout layout;
 };
 
-// One bit for each of elements [i, i + count), count <= 32, with element i in bit 0.
+// One bit for each of elements [i, i + count), with element i in bit 0. They must fit a Word.
 // `source(offset, n)` must return the n bits that start at an offset; its higher bits are ignored.
-template <class Source>
-TM_INLINE uint32_t read_bits(const Layout& layout, int64_t i, int count, const Source& source) {
-  uint32_t bits = 0;
+template <class Word = uint32_t, class Source>
+TM_INLINE Word read_bits(const Layout& layout, int64_t i, int count, const Source& source) {
+  Word bits = 0;
   TM_UNROLL(1)
   for (int done = 0; done < count;) {
     const Run run = layout.run(i + done);
     const int n = run.stride > 1 ? 1 : lesser<int64_t>(count - done, run.length);
-    const uint32_t found = source(run.offset, run.stride == 0 ? 1 : n);
-    const uint32_t spread = run.stride == 0 ? 0u - (found & 1) : found;
-    bits |= (spread & low_bits(n)) << done;
+    const Word found = source(run.offset, run.stride == 0 ? 1 : n);
+    const Word spread = run.stride == 0 ? 0 - (found & 1) : found;
+    bits |= (spread & Word((uint64_t{1} << n) - 1)) << done;
     done += n;
   }
   return bits;

@@ -122,8 +122,8 @@ class KeepRule {
     }
   }
 
-  // The keep bits of elements [index, index + n), for n in [1, 32]. Higher bits are arbitrary.
-  TM_INLINE uint32_t bits(uint64_t index, int n) const {
+  // The keep bits of elements [index, index + n), for n in [1, 56]. Higher bits are arbitrary.
+  TM_INLINE uint64_t bits(uint64_t index, int n) const {
     uint64_t block = index / kBlock, found = 0;
     int done = -static_cast<int>(index % kBlock);
     TM_UNROLL(1)

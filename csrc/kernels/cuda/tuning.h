@@ -1,5 +1,5 @@
-// The constants that were chosen by measurement, on an H100. They change speed, and at most the
-// rounding of a sum whose order is free.
+// The constants that were chosen by measurement, on an H100 and an H200. They change speed, and at
+// most the rounding of a sum whose order is free.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ constexpr int kDotThreads = 1024, kAnyDotThreads = 768;
 
 // 16-byte vectors that a thread has in flight.
 constexpr int kDropoutVectors = 4;
-constexpr int kTransposedVectors = 4;
+constexpr int kTileVectors = 4;
 constexpr int kFillVectors = 4;
 constexpr int kPackVectors = 8;
 constexpr int kRowVectors = 2;
@@ -26,8 +26,8 @@ constexpr int kTermVectors = 4;
 
 // Single elements that a thread has in flight.
 constexpr int kStridedElements = 8;
-constexpr int kTransposedElements = 16;
 constexpr int kVisitElements = 8;
+constexpr int kUnmaskElements = 8;
 constexpr int kGatherElements = 8;
 constexpr int kScatterElements = 4;
 constexpr int kPartialSums = 8;
@@ -48,13 +48,8 @@ constexpr int kOnePassFeatures = 128;
 // Above this rank, a product that drops nothing runs faster in cuBLAS.
 constexpr int64_t kUndroppedRank = 32;
 
-// Rows of a thread's patch in channels_last dropout with odd extents, at most 32. Memory favours
-// short patches, but there each of a patch's columns costs one Philox call more.
-constexpr int kOddPatchRows = 16;
-
-// In channels_last dropout, keep bits pass through shared memory if a row is misaligned and has at
-// most kStagedColumns elements, or is aligned and has fewer than kStagedVectors vectors.
-constexpr int kStagedColumns = 512, kStagedVectors = 4;
+// Transposed dropout: the columns and threads of a tile, and the tiles on a multiprocessor.
+constexpr int kTileColumns = 256, kTileThreads = 128, kResidentTiles = 8;
 
 // Data that one warp of compress or merge passes through shared memory.
 constexpr int kSliceBytes = 4096;
@@ -88,6 +83,6 @@ constexpr int64_t kUncachedMembers = 1 << 22;
 constexpr int64_t kCrowdedRow = 4096;
 
 // Threads a multiprocessor, for grid-stride kernels.
-constexpr int kLoopingThreads = 2048, kDescentThreads = 1024;
+constexpr int kLoopingThreads = 2048;
 
 }  // namespace torchmask::cuda::tuning

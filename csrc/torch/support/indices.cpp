@@ -141,11 +141,10 @@ Indices CheckedIndices::unreported() const {
 
 bool CheckedIndices::are_known_sorted(const Tensor& ids) const {
   if (!backend_.gpu() || !indices.fault || ids.numel() < cuda::tuning::kLongSort) return false;
-  const c10::DataPtr mailbox = backend_.mailbox(sizeof(int64_t));
-  const job::FindDescent job{ids.numel(), integers_of(ids), new (mailbox.get()) int64_t{0}};
-  backend_.run(&job);
+  // A sort puts kNoRow last, so ids that start with it are not in order.
+  const Tensor falls = ids.slice(0, 1).lt(ids.slice(0, 0, -1)).any().logical_or(ids[0].eq(kNoRow));
   find_bad_index();
-  return !*job.found;
+  return !falls.item<bool>();
 }
 
 Tensor CheckedIndices::to_ids(ScalarType dtype) const {

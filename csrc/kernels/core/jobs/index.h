@@ -19,20 +19,6 @@ struct Resolve {
   Integers rows;
 };
 
-// Sets `*found` if an id is less than the one before it. kNoRow counts as the greatest. There are
-// two ids or more.
-struct FindDescent {
-  int64_t members;
-  Integers ids;
-  int64_t* found;
-
-  template <class Unsigned>
-  TM_INLINE bool falls_after(int64_t j) const {
-    return static_cast<const Unsigned*>(ids.data)[j] >
-           static_cast<const Unsigned*>(ids.data)[j + 1];
-  }
-};
-
 // output[o, j, :] = input[o, row j, :], or the background for kNoRow. Indices are int32 or int64.
 // They may be aligned only if the input is flat and its rows are wide.
 struct Gather {

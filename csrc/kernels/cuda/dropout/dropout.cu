@@ -1,26 +1,18 @@
+#include <cmath>
+
 #include "../support/floats.cuh"
 #include "../support/warp.cuh"
-#include "transposed_flags.cuh"
+#include "transposed.cuh"
 
 namespace torchmask::cuda {
 namespace {
 
-template <int kVectors, int N>
-__device__ VectorFlags<kVectors, N> keep_flags(const job::Draws& draws, const KeepRule& rule,
-                                               int64_t numel) {
-  return {draws.positions, numel,
-          [&](int64_t at, int n) { return rule.bits(draws.first + at, n); }};
-}
-
-template <int kVectors, int N>
-__device__ TransposedFlags<kVectors, N> keep_flags(const TransposedDraws& draws,
-                                                   const KeepRule& rule, int64_t) {
-  return {draws, rule};
-}
-
-template <class In, class Out, class Map>
+// A plain dropout has no bias, residual or shift. In 16 bits, the instructions for those would take
+// longer than the memory does.
+template <class In, class Out, class Map, bool kIsPlain = false>
 struct Dropout {
   using F = typename Out::F;
+  static constexpr bool kIsFlat = std::is_same_v<Map, Flat>;
   static constexpr int kWidth = lesser(kPerVector<BitsOf<In>>, kPerVector<BitsOf<Out>>);
 
   int64_t numel;
@@ -50,7 +42,7 @@ struct Dropout {
   template <int N, class Valid>
   __device__ Loaded<N> load(int64_t i, Valid valid) const {
     Loaded<N> loaded{input.template load<N>(i, valid)};
-    if (residual.data) loaded.residual = residual.template load<N>(i, valid);
+    if (!kIsPlain && residual.data) loaded.residual = residual.template load<N>(i, valid);
     return loaded;
   }
 
@@ -59,12 +51,13 @@ struct Dropout {
     F values[N];
 #pragma unroll
     for (int e = 0; e < N; ++e) values[e] = In::widen(loaded.input.get(e));
-    if (bias.data) add(bias.template load<N>(i, valid), values);
+    if (!kIsPlain && bias.data) add(bias.template load<N>(i, valid), values);
 #pragma unroll
     for (int e = 0; e < N; ++e) {
-      values[e] = values[e] * (kept(e) ? scale : F{0}) + (kept(e) ? shift_kept : shift_dropped);
+      values[e] *= kept(e) ? scale : F{0};
+      if (!kIsPlain) values[e] += kept(e) ? shift_kept : shift_dropped;
     }
-    if (residual.data) add(loaded.residual, values);
+    if (!kIsPlain && residual.data) add(loaded.residual, values);
     output.store(i, valid, narrow<Out>(values));
   }
 
@@ -76,12 +69,11 @@ struct Dropout {
 };
 
 // A thread starts its loads, and makes its share of the mask while they are in flight.
-template <class In, class Out, class Map, class Draws, int N, int kVectors>
+template <class Op, int N, int kVectors>
 __global__ __launch_bounds__(kThreads, tuning::kDropoutThreads / kThreads) void dropout_kernel(
-    const __grid_constant__ Dropout<In, Out, Map> op, const __grid_constant__ Draws draws) {
-  using Op = Dropout<In, Out, Map>;
-  const bool whole = std::is_same_v<Map, Flat> && op.aligned &&
-                     (grid_warp() + 1) * (kWarp * kVectors * N) <= op.numel;
+    const __grid_constant__ Op op, const __grid_constant__ job::Draws draws) {
+  const bool whole =
+      Op::kIsFlat && op.aligned && (grid_warp() + 1) * (kWarp * kVectors * N) <= op.numel;
   const auto for_each_vector = [&](const auto& body) {
     if (whole) {
 #pragma unroll
@@ -98,106 +90,27 @@ __global__ __launch_bounds__(kThreads, tuning::kDropoutThreads / kThreads) void 
   const KeepRule rule = draws.rule.load();
   typename Op::template Loaded<N> loaded[kVectors];
   for_each_vector([&](int u, int64_t i, auto valid) { loaded[u] = op.template load<N>(i, valid); });
-  const auto flags = keep_flags<kVectors, N>(draws, rule, op.numel);
+  const VectorFlags<kVectors, N> flags(
+      draws.positions, op.numel, [&](int64_t at, int n) { return rule.bits(draws.first + at, n); });
   for_each_vector([&](int u, int64_t i, auto valid) {
     op.finish(i, valid, loaded[u], [keep = flags[u]](int e) { return keep >> e & 1; });
   });
 }
 
-template <bool kByVectors = true, class In, class Out, class Map, class Draws>
-void launch_dropout(const Dropout<In, Out, Map>& op, const Draws& draws, const Queue& queue) {
-  constexpr int N = kByVectors ? Dropout<In, Out, Map>::kWidth : 1;
+template <bool kByVectors = true, class Op>
+void launch_dropout(const Op& op, const job::Draws& draws, const Queue& queue) {
+  constexpr int N = kByVectors ? Op::kWidth : 1;
   constexpr int kVectors = kByVectors ? tuning::kDropoutVectors : tuning::kStridedElements;
-  launch(queue, dropout_kernel<In, Out, Map, Draws, N, kVectors>,
-         ceil_div(op.numel, kThreads * kVectors * N), op, draws);
+  launch(queue, dropout_kernel<Op, N, kVectors>, ceil_div(op.numel, kThreads * kVectors * N), op,
+         draws);
 }
 
-// A tensor as in TransposedDraws, whose rows are long or made of aligned vectors. In memory it is
-// [outer, length, inner], and consecutive random numbers go along `length`.
-struct Transposed {
-  int64_t length, inner, threads;
-  int patch_rows;
-  Divider patches_across, patches_along;
-};
-
-// Each thread takes a patch that is N columns wide. It generates one word of keep bits for each
-// column, then goes down the rows.
-template <class Type, int N>
-__global__
-__launch_bounds__(kThreads, tuning::kDropoutThreads / kThreads) void transposed_dropout_kernel(
-    const __grid_constant__ Dropout<Type, Type, Flat> op, const __grid_constant__ job::Draws draws,
-    const Transposed shape) {
-  constexpr int kBatch = N == 1 ? tuning::kTransposedElements : tuning::kTransposedVectors;
-  if (grid_thread() >= shape.threads) return;
-  const auto across = shape.patches_across.divide(grid_thread());
-  const auto along = shape.patches_along.divide(across.quotient);
-  const int64_t row = along.remainder * shape.patch_rows;
-  int64_t i = (along.quotient * shape.length + row) * shape.inner + across.remainder * N;
-  int rows = overlap(row, shape.patch_rows, shape.length);
-
-  decltype(op.template load<N>(0, Whole{})) loaded[kBatch];
-  const auto load_batch = [&] {
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u) {
-      if (u < rows) loaded[u] = op.template load<N>(i + u * shape.inner, Whole{});
-    }
-  };
-  load_batch();
-
-  const KeepRule rule = draws.rule.load();
-  const Run run = draws.positions.run(i);
-  uint32_t columns[N] = {};
-#pragma unroll 1
-  for (int k = 0; k < N; ++k) {  // Shifting the columns along keeps them in registers.
-#pragma unroll
-    for (int e = 1; e < N; ++e) columns[e - 1] = columns[e];
-    columns[N - 1] = rule.bits(draws.first + run.offset + k * run.stride, rows);
-  }
-
-#pragma unroll 1
-  while (rows > 0) {
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u) {
-      if (u >= rows) break;
-      op.finish(i + u * shape.inner, Whole{}, loaded[u],
-                [&](int e) { return columns[e] >> u & 1; });
-    }
-#pragma unroll
-    for (int e = 0; e < N; ++e) columns[e] >>= kBatch;
-    i += kBatch * shape.inner;
-    rows -= kBatch;
-    load_batch();
-  }
-}
-
-template <class Type>
-bool try_transposed(const job::Dropout& job, const Queue& queue) {
-  const Layout& stream = job.draws.positions;
-  if (stream.strides[0] <= 1) return false;
-  const Dropout<Type, Type, Flat> op(job);
-  int64_t inner = 1;
-  for (int d = 0; d < stream.ndim; inner *= stream.sizes[d++].value()) {
-    if (stream.strides[d] != 1) continue;
-    constexpr int kWide = kPerVector<BitsOf<Type>>;
-    const int width = op.aligned && stream.sizes[0].value() % kWide == 0 ? kWide : 1;
-    if (inner <= (width == 1 ? tuning::kStagedColumns : tuning::kStagedVectors * width - 1)) {
-      launch_dropout(
-          op, TransposedDraws{job.draws, stream.outer_dims(d), job.numel / inner, Divider(inner)},
-          queue);
-      return true;
-    }
-    const int64_t length = stream.sizes[d].value();
-    const int rows = length % KeepRule::kBlock == 0 ? KeepRule::kBlock : tuning::kOddPatchRows;
-    const int64_t along = ceil_div(length, rows);
-    const Transposed shape{
-        length,        inner, job.numel / length / width * along, rows, Divider(inner / width),
-        Divider(along)};
-    launch(queue,
-           width == 1 ? transposed_dropout_kernel<Type, 1> : transposed_dropout_kernel<Type, kWide>,
-           ceil_div(shape.threads, kThreads), op, job.draws, shape);
-    return true;
-  }
-  return false;
+template <class Op>
+void drop_flat(const job::Dropout& job, const Queue& queue) {
+  const int dims = column_dims(job.draws.positions);
+  if (dims == 0) return launch_dropout(Op(job), job.draws, queue);
+  const Tiles tiles(job, dims);
+  launch<tuning::kTileThreads>(queue, transposed_dropout_kernel<Op>, tiles.count(), Op(job), tiles);
 }
 
 }  // namespace
@@ -205,13 +118,16 @@ bool try_transposed(const job::Dropout& job, const Queue& queue) {
 template <>
 void run(const job::Dropout& job, const Queue& queue) {
   const bool flat = all_flat(job.input, job.bias, job.residual, job.output);
+  const auto is_no_shift = [](double shift) { return shift == 0 && std::signbit(shift); };
+  const bool plain = !job.bias.data && !job.residual.data && is_no_shift(job.shift_kept) &&
+                     is_no_shift(job.shift_dropped);
   with_real_pair(job.input_type, job.output_type, [&](auto in, auto out) {
     using In = decltype(in);
     using Out = decltype(out);
-    if constexpr (std::is_same_v<In, Out>) {
-      if (flat && try_transposed<In>(job, queue)) return;
+    if constexpr (std::is_same_v<In, Out> && sizeof(BitsOf<In>) <= 4) {
+      if (flat && plain) return drop_flat<Dropout<In, Out, Flat, /*kIsPlain=*/true>>(job, queue);
     }
-    if (flat) return launch_dropout(Dropout<In, Out, Flat>(job), job.draws, queue);
+    if (flat) return drop_flat<Dropout<In, Out, Flat>>(job, queue);
     const Dropout<In, Out, Layout> op(job);
     const bool by_vectors =
         suit_vectors(op.kWidth, job.output, {&job.input, &job.bias, &job.residual});

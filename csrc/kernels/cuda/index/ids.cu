@@ -1,4 +1,4 @@
-// Making ids from indices, and finding out whether they are sorted.
+// Making ids from indices.
 #include "../support/warp.cuh"
 
 namespace torchmask::cuda {
@@ -29,21 +29,6 @@ __global__ __launch_bounds__(kThreads) void resolve_kernel(const
   }
 }
 
-// A block stops at its first find, so ids in no order cost one round, and few writes to the host.
-template <class Id>
-__global__ __launch_bounds__(kThreads) void find_descent_kernel(const job::FindDescent job) {
-  const int64_t step = int64_t{gridDim.x} * kThreads * kBatch;
-  for (int64_t done = 0; done < job.members; done += step) {
-    bool falls = false;
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u)
-      falls |= job.falls_after<Id>(lesser(done + vector_start<kBatch, 1>(u), job.members - 2));
-    if (!__syncthreads_or(falls)) continue;
-    if (threadIdx.x == 0) *job.found = 1;
-    return;
-  }
-}
-
 }  // namespace
 
 template <>
@@ -54,12 +39,6 @@ void run(const job::Resolve& job, const Queue& queue) {
          : type == IndexType::kInt64 ? resolve_kernel<int64_t>
                                      : resolve_kernel<void>,
          ceil_div(job.indices.count, kThreads * kBatch), job);
-}
-
-template <>
-void run(const job::FindDescent& job, const Queue& queue) {
-  launch(queue, job.ids.wide ? find_descent_kernel<uint64_t> : find_descent_kernel<uint32_t>,
-         multiprocessors() * tuning::kDescentThreads / kThreads, job);
 }
 
 }  // namespace torchmask::cuda

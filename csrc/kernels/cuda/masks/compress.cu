@@ -30,9 +30,7 @@ __global__ __launch_bounds__(kThreads) void compress_kernel(const Select<T, Flat
   if (!grid.has_work()) return;
   const auto [o, slice] = grid.place();
   const int64_t first = slice * kSlice<T>;
-  WarpBits<kSlice<T>> trues;
-  trues.load(mask, first);
-  trues.scan(first, op.size);
+  const WarpBits<kSlice<T>> trues(mask, first, op.size);
   if (trues.count == 0) return;
 
   const int length = overlap(first, kSlice<T>, op.numel);

@@ -68,8 +68,7 @@ struct VectorBits {
 };
 
 // A tile of a packed mask, 32 bits to a lane, with prefix counts over the slice of kSpan elements
-// from `first`. `load` and `scan` are separate so that a warp can have several masks' loads in
-// flight.
+// from `first`. Only the mask's first `limit` true elements stay true.
 template <int kSpan>
 struct WarpBits {
   uint32_t word;
@@ -77,14 +76,10 @@ struct WarpBits {
   int count;             // True elements in the slice.
   int64_t prefix_count;  // True elements before the slice.
 
-  __device__ void load(const PackedMask& mask, int64_t first) {
+  __device__ WarpBits(const PackedMask& mask, int64_t first, int64_t limit) {
     const int64_t tile = static_cast<uint64_t>(first) / kTile;
     word = reinterpret_cast<const uint32_t*>(mask.words())[tile * kWarp + lane()];
     prefix_count = mask.count_before_tile(tile);
-  }
-
-  // Computes the prefix counts. Only the mask's first `limit` true elements stay true.
-  __device__ void scan(int64_t first, int64_t limit) {
     const int through = warp_inclusive_sum(__popc(word));
     before = through - __popc(word);
     const int skipped = kSpan == kTile ? 0 : from_lane(before, owner(first, 0));
