@@ -13,6 +13,7 @@ setup(
         "torchmask._ops",
         "torchmask._runtime",
         "torchmask.csrc",
+        "torchmask.torch_scatter",
     ],
     package_dir={"torchmask.csrc": "csrc"},
     package_data={
