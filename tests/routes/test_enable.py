@@ -342,3 +342,14 @@ print(tm.route_counts()["dropout"])
 """
     process = run_python(code, device, PYTHONWARNINGS="error::UserWarning")
     assert (process.stdout, process.stderr) == ("(1, 0)\n", "")
+
+
+def test_a_number_may_be_a_bool(device):
+    x, mask, index = inputs(device)
+    calls = [
+        lambda: mask.masked_fill(x > 0, True),
+        lambda: x.index_add(0, index[:6], x, alpha=True),
+    ]
+    expected = [call() for call in calls]
+    with at_any_size(), tm.override():
+        assert_close([call() for call in calls], expected)

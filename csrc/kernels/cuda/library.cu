@@ -13,6 +13,7 @@ void run_kind(size_t kind, const void* job, const Queue& queue, std::variant<con
 }
 
 const char* try_to_run(size_t kind, const void* job, const TorchmaskQueue* host) try {
+  cudaGetLastError();  // An earlier job's error must not pass for this one's.
   run_kind(kind, job, {static_cast<cudaStream_t>(host->stream), *host}, job::AnyJob());
   return nullptr;
 } catch (const std::exception& error) {

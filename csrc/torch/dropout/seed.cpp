@@ -34,7 +34,8 @@ Tensor seed_for(const Tensor& input, const OptionalTensor& given,
   } else {
     const bool foreign = generator && generator->device().type() != input.device().type();
     if (input.is_cuda() && has_real_data(input)) {
-      const bool capturing = Backend(input.device()).is_capturing();
+      const Backend backend(input.device());
+      const bool capturing = backend.is_capturing();
       TM_CHECK(!(capturing && foreign),
                "dropout: generator must be a CUDA one during graph "
                "capture, or every replay would repeat one mask");

@@ -66,7 +66,7 @@ class Scatterer : Operands, Scattering {
     const Tensor ids = checked_.to_ids(id_dtype(count_, axis_.length));
     checked_.raise_if_bad(op_);
     if (count_ == 0) return mark_changed(output);
-    const int64_t size = lesser(count_, axis_.length);
+    const int64_t size = count_ > INT32_MAX ? axis_.length : lesser(count_, axis_.length);
     const auto listed = [&](int64_t n) {
       return replace_dims(output.sym_sizes(), dim, dims, SymInt(n));
     };

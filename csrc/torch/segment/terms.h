@@ -25,7 +25,7 @@ struct Message {
   message::Kind kind = message::kWeighted;
   Tensor by_group, by_source, by_member;
   double negative_slope = 0;
-  bool is_reversed = false;  // The weights of ties go with the source, or then with the group.
+  bool is_reversed = false;  // The weights of ties go with the group, and not with the source.
 };
 
 // Each member is an edge from a source row to a group. The adjoint of a sum over edges is the sum

@@ -116,13 +116,12 @@ c10::SmallVector<int64_t, 8> Backend::read_counts(const int64_t* counts, int64_t
     TM_CHECK(!is_capturing(),
              "torchmask: a result whose length depends on a mask cannot be captured in a CUDA "
              "graph; pass size=");
-    loaded.load()->report_sync();
     posted = mailbox(n * sizeof(int64_t));
     const job::PostCounts post{counts, stride, n, static_cast<int64_t*>(posted.get())};
     std::fill_n(post.host, n, -1);
     run(&post);
     // Watching the mailbox answers sooner than the driver does, and lets later work run on. The
-    // mailbox must outlive its kernel, even if `meanwhile` throws.
+    // mailbox must outlive its kernel, even if something throws.
     const auto watch = [&] {
       constexpr int kLooksPerQuery = 1 << 16;  // A stream that has failed will never post.
       for (int64_t k = 0, looks = 1; k < n; ++looks) {
@@ -131,6 +130,7 @@ c10::SmallVector<int64_t, 8> Backend::read_counts(const int64_t* counts, int64_t
       }
     };
     try {
+      loaded.load()->report_sync();
       meanwhile();
     } catch (...) {
       watch();

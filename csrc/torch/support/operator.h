@@ -61,7 +61,8 @@ Tensor call(const std::string& name, const Args&... args) {
   const auto handle =
       c10::Dispatcher::singleton().findSchemaOrThrow(("torchmask::" + name).c_str(), "");
   torch::jit::Stack stack{c10::IValue(args)...};
-  handle.schema().checkAndNormalizeInputs(stack);
+  for (const auto& omitted : c10::ArrayRef(handle.schema().arguments()).slice(sizeof...(args)))
+    stack.push_back(omitted.default_value().value());
   handle.callBoxed(stack);
   return stack.empty() ? Tensor() : stack[0].toTensor();
 }

@@ -110,22 +110,16 @@ void gather_by_offsets(const job::Gather& job) {
     for (int64_t c = 0; c < job.inner; ++c)
       offsets[j * job.inner + c] = row == kNoRow ? kNoRow : row * job.inner + c;
   }
-  const bool has_gaps = std::count(offsets, offsets + n, kNoRow) > 0;
   const auto copy_rows = [&](int64_t o, int64_t rows) {
     const T* in = static_cast<const T*>(job.input.data) + o * step;
     T* out = static_cast<T*>(job.output) + o * n;
     const int64_t length = n, stride = step;  // Local, so that no store can alias them.
-    if (!has_gaps) {
-      for (; rows > 0; --rows, in += stride, out += length) {
-        for (int64_t k = 0; k < length; ++k) out[k] = in[offsets[k]];
+    const bool has_gaps = std::count(offsets, offsets + n, kNoRow) > 0;
+    if (has_gaps) write_background(job, out, rows * length);
+    for (; rows > 0; --rows, in += stride, out += length) {
+      for (int64_t k = 0; k < length; ++k) {
+        if (!has_gaps || offsets[k] != kNoRow) out[k] = in[offsets[k]];
       }
-      return;
-    }
-    write_background(job, out, rows * length);
-    for (int64_t k = 0; k < length; ++k) {
-      const int64_t offset = offsets[k];
-      if (offset == kNoRow) continue;
-      for (int64_t r = 0; r < rows; ++r) out[r * length + k] = in[r * stride + offset];
     }
   };
   const int64_t tile_rows = kTile / n;

@@ -23,7 +23,8 @@ struct Tiles {
   int64_t height;
   uint32_t width;
   int tile_rows;
-  // A tile has whole rows, or else a multiple of 8 columns. `made` also counts its overhang.
+  // The tiles across the matrix, and the columns of each, without and with its overhang. A tile has
+  // whole rows, or else a multiple of 8 columns.
   Divider across, columns, made;
 
   // The columns are the stream's `dims` innermost dims.
@@ -52,6 +53,7 @@ struct Tiles {
           read_bits<uint64_t>(rows, row, overlap(row, kBand, height),
                               [&](int64_t at, int n) { return rule.bits(first + at, n); });
       // If the tile has whole rows, its overhang is its first columns again, a row further down.
+      // No vector runs past a band's last row, so that row needs no bit from the next band.
 #pragma unroll 1
       for (uint32_t place = x; place < pitch; place += step, bits >>= 1) {
 #pragma unroll

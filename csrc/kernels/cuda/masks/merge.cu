@@ -120,8 +120,8 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(const __grid_constant__
   }
 }
 
-// For several sources, and a new output. A warp writes one tile. The masks are disjoint, so three
-// planes of bits spell the source of each element, which then reads its value through the cache.
+// For several sources. A warp writes one tile. The masks are disjoint, so each element has one
+// source, and plane p holds bit p of that source's number. Values are read through the cache.
 template <class T, class Map>
 __global__ __launch_bounds__(kThreads) void unmask_kernel(const __grid_constant__ Merge<T, Map> op,
                                                           const WarpGrid grid) {

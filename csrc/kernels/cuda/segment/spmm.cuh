@@ -20,8 +20,8 @@ struct SpmmForm {
   static constexpr int N = kN;
   static constexpr bool kHasHeads = kHeads;
 
-  // The kernels for single messages serve the gradients of layers. Those of a maximum have no
-  // weights, and in GATv2's all members share one row of values.
+  // TieMask, TieCount and LeakySlope have kernels of their own, which keep `left` in registers for
+  // a whole group. The first two take no weights, and the last has one row of values for all.
   static constexpr bool kHoldsRowOfGroup = !kIsAny<Message> && !kIsWeighted<Message>;
   static constexpr bool kHasOneRowOfValues = std::is_same_v<Message, message::LeakySlope>;
   static constexpr bool kHasWeights = !kHoldsRowOfGroup || kHasOneRowOfValues;
@@ -77,10 +77,10 @@ class GroupWalker : public Base {
 #pragma unroll
       for (int u = 0; u < kBatch; ++u) {
         const bool reads = first + u < ends.count && groups[u] != kNoRow && sources[u] != kNoRow;
-        values[u] =
-            Form::kHasOneRowOfValues
-                ? only_values_
-                : load(terms.values, sources[u], reads && (!kIsAny<Message> || terms.values.data));
+        const bool has_values = kIsAny<Message> ? terms.values.data != nullptr
+                                                : !std::is_same_v<Message, message::TieCount>;
+        values[u] = Form::kHasOneRowOfValues ? only_values_
+                                             : load(terms.values, sources[u], reads && has_values);
         others[u].load(terms, columns_, o_, head_, members[u], groups[u], sources[u]);
       }
 #pragma unroll

@@ -5,8 +5,8 @@
 
 namespace torchmask::cuda {
 
-// A kernel is compiled for one message where layers spend their time: it then holds fewer operands
-// in registers, and has more rows in flight. This stands for whichever other one the job names.
+// The commonest messages get kernels of their own, which hold fewer operands in registers, and so
+// have more rows in flight. The others share this type, whose kernel reads the kind from the job.
 struct AnyMessage {};
 
 template <class Message>
