@@ -229,3 +229,18 @@ def test_where_it_differs_from_the_original(device):
     many = torch.full((600,), 100, device=device)
     for dtype in (torch.int8, torch.bfloat16):
         assert_equal(ours.scatter_mean(many.to(dtype), many * 0), [100])
+
+
+def test_habits_of_the_originals_users(device):
+    from torchmask.torch_scatter.utils import broadcast
+
+    index = torch.tensor([0, 0, 1, 3], device=device)
+    x = torch.randn(4, 2, device=device, requires_grad=True)
+    assert torch.equal(broadcast(index, x, -2), index[:, None].expand(4, 2))
+    ours.scatter_softmax(x, index, 0).mul_(2).sum().backward()
+    assert_close(x.grad, torch.zeros_like(x))
+    assert ours.scatter_sum(x, index, 0, dim_size=index.max() + 2).shape == (5, 2)
+    assert ours.segment_sum_coo(x[:, :0], index).shape == (4, 0)
+    assert ours.scatter_mul(x[:, :0], index, 0).shape == (4, 0)
+    with pytest.raises(RuntimeError, match="index must have an integer dtype"):
+        ours.scatter_sum(x, index.float(), 0)

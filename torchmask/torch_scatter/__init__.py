@@ -1,5 +1,6 @@
 """A stand-in for torch_scatter 2.1.2, on torchmask's ops: `from torchmask import torch_scatter`."""
 
+from torchmask.torch_scatter import utils as utils
 from torchmask.torch_scatter._coo import (
     gather_coo,
     segment_add_coo,
@@ -33,6 +34,8 @@ from torchmask.torch_scatter.composite import (
     scatter_softmax,
     scatter_std,
 )
+
+__version__ = "2.1.2"  # Of the API that this follows.
 
 __all__ = [
     "gather_coo",

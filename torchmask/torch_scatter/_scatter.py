@@ -49,7 +49,8 @@ def scatter_mul(
         raise NotImplementedError(
             "scatter_mul has no forward mode: torch's product gives zeros there"
         )
-    targets.counts()  # torch would answer a bad index on a GPU with a device assertion.
+    if src.numel():
+        targets.counts()  # torch would answer a bad index on a GPU with a device assertion.
     start = src.new_ones(targets.shape) if out is None else out.clone()
     return deliver(start.scatter_reduce(dim, targets.index.long(), src, "prod"), out)
 

@@ -49,13 +49,19 @@ class Targets:
         check_tensor("torch_scatter", "index", index)
         if not -src.dim() <= dim < src.dim():
             raise IndexError(f"src of shape {tuple(src.shape)} has no dim {dim}")
+        if index.is_floating_point() or index.is_complex() or index.dtype == torch.bool:
+            if index.numel():
+                raise RuntimeError(f"index must have an integer dtype, but has {index.dtype}")
+            index = index.long()  # As torch.tensor([]) is.
         self.dim, self.is_checked = dim % src.dim(), False
         self.given = line_up(index, src.dim(), self.dim)
         self.index = self.given.expand(src.shape)
         if out is not None:
             dim_size = out.shape[dim]
         elif dim_size is None:
-            dim_size = size_from(index, 1) if src.numel() else 0
+            dim_size = size_from(index, 1) if index.numel() and src.shape[dim] else 0
+        elif not isinstance(dim_size, int | torch.SymInt):
+            dim_size = int(dim_size)
         self.shape = with_size(src.shape, self.dim, dim_size)
 
     def _check(self) -> bool:

@@ -32,7 +32,8 @@ def scatter_softmax(
         size = math.prod(targets.shape)
         ids = targets.spread(torch.arange(size, device=src.device).view(targets.shape))
         result = segment_softmax(wide.flatten(), Groups(ids.flatten(), size, check=False))
-    return result.reshape(src.shape).to(src.dtype).contiguous()
+    # The softmax saves its result for backward, and callers may change theirs in place.
+    return result.reshape(src.shape).to(src.dtype, copy=result.requires_grad).contiguous()
 
 
 def _centred(targets: Targets, src: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
