@@ -16,10 +16,10 @@ from torchmask._ops.randomness import (
     seed_tensor,
 )
 from torchmask._runtime.dispatch import bare_operator, call
-from torchmask._runtime.tracing import traceable
+from torchmask._runtime.tracing import public, record_call, traceable
 
 
-@traceable
+@public
 def dropout(
     input: Tensor,
     p: float = 0.5,
@@ -37,18 +37,22 @@ def dropout(
     the device's default generator.
     """
     # The commonest call goes straight to the operator, and leaves its other arguments to their
-    # defaults. Each takes a twentieth of a small call to pass, and _drop a tenth to run.
+    # defaults. Each takes a twentieth of a small call to pass, and `traceable` would take a tenth.
     is_ordinary = type(input) is Tensor and type(p) is float and type(shared_dims) is tuple
     if (
         is_ordinary
-        and not (shared_dims or inplace or is_compiling())
+        and training is True
+        and inplace is False
+        and not (shared_dims or is_compiling())
         and seed is None
         and generator is None
-        and training
         and 0 < p <= 1
         and input.numel()
     ):
         return bare_operator("dropout")(input, p)
+    options = {"shared_dims": shared_dims, "seed": seed, "generator": generator}
+    if (proxy := record_call(dropout, (input, p, training, inplace), options)) is not None:
+        return proxy
     return _drop("dropout", input, p, training, inplace, shared_dims, seed, generator)
 
 

@@ -9,13 +9,13 @@ from torch.compiler import is_dynamo_compiling
 from torchmask._ops.arguments import Value, deliver, split_value
 from torchmask._ops.groups import Groups, split_groups
 from torchmask._runtime.dispatch import bare_operator, call
-from torchmask._runtime.tracing import traceable
+from torchmask._runtime.tracing import public, record_call, traceable
 from torchmask._runtime.type_checks import check_tensor
 
 Mode = Literal["raise", "clip", "wrap", "fill"]
 
 
-@traceable
+@public
 def take(
     input: Tensor,
     index: Tensor | Groups,
@@ -34,7 +34,7 @@ def take(
 
     With a `Groups` for an index, a member of no group reads zeros, and backward reuses the sort.
     """
-    # The commonest call goes straight to the operator, with no argument that it need not pass.
+    # The commonest call goes straight to the operator, ahead even of the look for FX's proxies.
     is_ordinary = type(input) is Tensor is type(index) and input.layout is torch.strided
     if (
         is_ordinary
@@ -44,6 +44,9 @@ def take(
         and not is_dynamo_compiling()
     ):
         return bare_operator("take")(input, index, check)
+    options = {"mode": mode, "fill_value": fill_value, "check": check, "out": out}
+    if (proxy := record_call(take, (input, index, dim), options)) is not None:
+        return proxy
     check_tensor("take", "input", input)
     if isinstance(index, Groups):
         if mode != "fill" and input.layout != torch.sparse_csr:

@@ -27,17 +27,32 @@ def traceable(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        given = (*args, *kwargs.values()) if kwargs else args
-        # The search is slow, so the usual call avoids it. A list of tensors is a first argument.
-        may_hold_proxy = has_torch_function(given) or not (args and isinstance(args[0], Tensor))
-        if may_hold_proxy and not is_dynamo_compiling():
-            for leaf in pytree.tree_leaves(given):
-                if isinstance(leaf, Proxy):
-                    return leaf.tracer.create_proxy("call_function", wrapper, args, kwargs)
-        return function(*args, **kwargs)
+        proxy = record_call(wrapper, args, kwargs)
+        return function(*args, **kwargs) if proxy is None else proxy
 
-    wrapper.__module__ = "torchmask"  # The name under which a traced graph calls it.
-    return cast(_Function, wrapper)
+    return public(cast(_Function, wrapper))
+
+
+def public(function: _Function) -> _Function:
+    """Gives a function the name under which a traced graph calls it."""
+    function.__module__ = "torchmask"
+    return function
+
+
+def record_call(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Tensor | None:
+    """If an argument is a proxy, adds the call to FX's graph and returns its result's proxy."""
+    given = (*args, *kwargs.values()) if kwargs else args
+    # The search is slow, so the usual call avoids it. A list of tensors is a first argument.
+    may_hold_proxy = has_torch_function(given) or not (args and isinstance(args[0], Tensor))
+    if may_hold_proxy and not is_dynamo_compiling():
+        for leaf in pytree.tree_leaves(given):
+            if isinstance(leaf, Proxy):
+                return cast(
+                    Tensor, leaf.tracer.create_proxy("call_function", function, args, kwargs)
+                )
+    return None
 
 
 def pin_traced_sizes(schema: torch.FunctionSchema, args: tuple[Any, ...]) -> None:
