@@ -15,18 +15,14 @@ from bench import (
     case,
     cases,
     cliffs,
-    edges,
     families,
     graphs,
-    lora,
     measure,
     memory,
-    models,
-    programs,
     prompts,
-    recipes,
     replays,
     routes,
+    stand_in,
     startup,
     tokens,
     trainer,
@@ -35,22 +31,16 @@ from bench import (
 from bench.case import Row
 
 _TIMED = {
-    f.__name__: f
-    for f in (cases.large, cases.odd, cases.small, cases.sizes, cases.densities, writing.writing)
+    f.__name__: f for f in (cases.large, cases.odd, cases.small, writing.writing, stand_in.stand_in)
 }
 _OTHER: dict[str, Any] = {
     "memory": memory,
-    "models": models,
-    "lora": lora,
     "tokens": tokens,
-    "recipes": recipes,
     "replays": replays,
     "prompts": prompts,
     "families": families,
     "trainer": trainer,
     "graphs": graphs,
-    "edges": edges,
-    "programs": programs,
     "routes": routes,
     "cliffs": cliffs,
     "startup": startup,
@@ -61,7 +51,7 @@ _DEFAULT = ["large", "small", "memory"]
 def _runs(suite: str, options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], Row]]]:
     if suite == "cliffs":
         yield from cliffs.runs(options.device, options.seed)
-    elif suite in ("tokens", "recipes", "replays", "graphs"):
+    elif suite in ("tokens", "replays", "graphs"):
         yield from _OTHER[suite].runs(options.device, "compile" not in options.skip_peer)
     elif suite in _OTHER:
         yield from _OTHER[suite].runs(options.device)

@@ -34,20 +34,20 @@ def odd(device: str) -> Iterator[Case]:
 
 def _large_on_gpu(odd: bool) -> Iterator[Case]:
     gpu, cluster = "cuda", CLUSTER if odd else 1
-    flat, image = (2**27 - odd,), (128, 256, 64 - odd, 64 - odd)
+    flat, image = (2**27 - odd,), (128, 256 - odd, 64 - odd, 64 - odd)
     width = 4096 - odd
 
     for name, dtype in DTYPES.items():
         make = partial(w.dropout, gpu, flat, dtype, backward=True)
-        yield Case(f"dropout {name} fwd+bwd", make, floor(1.05))
+        yield Case(f"dropout {name} fwd+bwd", make, floor(1.1))
         yield Case(
             f"dropout_add {name} fwd+bwd", partial(w.dropout_add, gpu, flat, dtype), floor(1.05)
         )
     images = partial(w.dropout, gpu, image, BF16)
-    yield Case("dropout channels_last bf16", partial(images, channels_last=True), floor(1.25))
+    yield Case("dropout channels_last bf16", partial(images, channels_last=True), floor(1.4))
     yield Case("dropout2d bf16", partial(images, channels=True), floor(1.1))
     make = partial(images, channels=True, channels_last=True)
-    yield Case("dropout2d channels_last bf16", make, floor(1.1))
+    yield Case("dropout2d channels_last bf16", make, floor(1.4))
     yield Case("alpha_dropout bf16", partial(w.alpha_dropout, gpu, flat, BF16), floor(1.1))
     yield Case("dropout in place bf16", partial(w.dropout_in_place, gpu, flat, BF16), floor(1.05))
     for name, dtype in DTYPES.items():
@@ -69,13 +69,13 @@ def _large_on_gpu(odd: bool) -> Iterator[Case]:
             if percent == 50:
                 yield Case(f"masked_fill {label}", _masked(w.masked_fill, mask, dtype), floor(1.05))
                 both = _masked(w.masked_select, mask, dtype, backward=True)
-                yield Case(f"masked_select {label} fwd+bwd", both, floor(1.25))
+                yield Case(f"masked_select {label} fwd+bwd", both, floor(1.35))
         yield Case(f"nonzero 1-D {percent}%", _masked(w.nonzero, mask), reading)
     cube = ((512 - odd,) * 3, 0.5, gpu, cluster)
     yield Case("nonzero 3-D 50%", _masked(w.nonzero, cube), floor(1.25))
     for count in (2, 8):
         make = partial(w.unmask, gpu, 2**26 - odd, count, cluster)
-        yield Case(f"unmask fp32 {count} masks", make, floor(1.4))
+        yield Case(f"unmask fp32 {count} masks", make, floor(1.35))
 
     rows = ((16, 2048 - odd), 0.5, gpu, 77 if odd else 1)
     yield Case("compress rows fwd+bwd", _masked(w.compress_rows, rows, width), floor(1.25))
@@ -106,16 +106,7 @@ def _large_on_gpu(odd: bool) -> Iterator[Case]:
 
 
 def _large_on_cpu(odd: bool) -> Iterator[Case]:
-    yield from _cpu_cases(2**22 - odd, odd)
-    if odd:
-        return
-    for case in _cpu_cases(2**24, odd):
-        yield Case(f"{case.name}, 2^24", case.make, peer(1), case.peers)
-    for case in _cpu_cases(2**22, odd):
-        yield Case(f"{case.name}, one thread", case.make, peer(1), case.peers, threads=1)
-
-
-def _cpu_cases(n: int, odd: bool) -> Iterator[Case]:
+    n = 2**22 - odd
     cpu, cluster = "cpu", CLUSTER if odd else 1
     yield Case("dropout fp32 fwd+bwd", partial(w.dropout, cpu, (n,), FP32, backward=True), peer(8))
     yield Case("dropout bf16", partial(w.dropout, cpu, (n,), BF16), peer(8))
@@ -130,44 +121,22 @@ def _cpu_cases(n: int, odd: bool) -> Iterator[Case]:
     yield Case("take 256 B rows", rows, peer(0.95))
 
 
-def _back_to_back(device: str, n: int, suffix: str, with_checks: bool) -> Iterator[Case]:
+def small(device: str) -> Iterator[Case]:
+    """Calls are back to back, so the host's time counts."""
+    n, on_gpu = 16384, device == "cuda"
     mask = ((n,), 0.5, device)
     scatter = partial(_masked, w.masked_scatter, mask, FP32)
     take = partial(w.take, device, (n,), FP32, n)
-    strict = with_checks and device == "cuda"
     cases: list[tuple[str, Callable[[], w.Workload], Target | None]] = [
-        ("dropout", partial(w.dropout, device, (n,), FP32), peer(1 if strict else 0.9)),
+        ("dropout", partial(w.dropout, device, (n,), FP32), peer(0.95)),
         ("masked_select", _masked(w.masked_select, mask, FP32), peer(0.9)),
-        ("masked_scatter", scatter(check=False), peer(0.9)),
+        ("masked_scatter", scatter(), None),
+        ("masked_scatter check=False", scatter(check=False), peer(0.9)),
         ("masked_fill", _masked(w.masked_fill, mask, FP32), peer(0.9)),
         ("nonzero", _masked(w.nonzero, mask), peer(0.9)),
-        ("take", partial(take, check=False), peer(0.85 if strict else 0.7)),
+        ("take", take, peer(0.55) if on_gpu else None),
+        ("take check=False", partial(take, check=False), peer(0.9)),
     ]
-    if with_checks:
-        cases += [
-            ("masked_scatter check=True", scatter(), None),
-            ("take check=True", take, peer(0.55) if strict else None),
-        ]
     for name, make, target in cases:
         torch_op = "take" if name.startswith("take") else "stock"
-        yield Case(name + suffix, make, target, (torch_op,), back_to_back=True)
-
-
-def small(device: str) -> Iterator[Case]:
-    return _back_to_back(device, 16384, "", with_checks=True)
-
-
-def sizes(device: str) -> Iterator[Case]:
-    """Looks for a size at which torch wins. Calls are back to back, so the host's time counts."""
-    for power in range(10, 31 if device == "cuda" else 25, 2):
-        yield from _back_to_back(device, 2**power, f" 2^{power}", with_checks=False)
-
-
-def densities(device: str) -> Iterator[Case]:
-    n, dtype = (2**27, BF16) if device == "cuda" else (2**22, FP32)
-    for kind, cluster in {"independent": 1, "clustered": CLUSTER}.items():
-        for percent in (0.1, 1, 5, 10, 25, 50, 90, 100):
-            mask, label = ((n,), percent / 100, device, cluster), f"{percent:g}% {kind}"
-            for op in (w.masked_select, w.masked_scatter, w.masked_fill):
-                yield Case(f"{op.__name__} {label}", _masked(op, mask, dtype), peer(1), ("stock",))
-            yield Case(f"nonzero {label}", _masked(w.nonzero, mask), peer(1), ("stock",))
+        yield Case(name, make, target, (torch_op,), back_to_back=True)

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -136,6 +137,8 @@ def compare_ops() -> None:
 
 
 if __name__ == "__main__":
+    # peft imports it if it is installed, and it then reports kernels that the demo does not use.
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     print(f"torchmask {tm.__version__} on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}")
     compare_programs()
     compare_ops()

@@ -117,7 +117,7 @@ def compare(setup: Setup) -> Row:
     return row | {"target": target, "met": time <= most and peak <= most + 0.1}
 
 
-_lfm2 = partial(_decoder, "lfm2", 16, 2048, 12288, full_attn_idxs=[2, 5, 8, 10, 12, 14])
+lfm2 = partial(_decoder, "lfm2", 16, 2048, 12288, full_attn_idxs=[2, 5, 8, 10, 12, 14])
 _qwen3_5 = partial(_decoder, "qwen3_5_text", 8, 4096, 12288, vocab_size=32000)
 _gemma_3 = partial(
     _decoder, "gemma3_text", 26, 1152, 6912, num_attention_heads=4, num_key_value_heads=1
@@ -138,7 +138,7 @@ def runs(device: str) -> Iterator[tuple[str, Callable[[], Row]]]:
     """transformers uses flash-linear-attention wherever that is installed."""
     scan, most = ("fla", 1.25) if importlib.util.find_spec("fla") else ("torch's scan", 1.45)
     setups = {
-        "LFM2 1.2B": Setup(_lfm2, _LONG, 1.2),
+        "LFM2 1.2B": Setup(lfm2, _LONG, 1.2),
         f"Qwen3.5, {scan}": Setup(_qwen3_5, Rows(8, 500, 1024, 0.66), most),
         f"Qwen3.5, {scan}, groups of 8": Setup(
             _qwen3_5, Rows(8, 200, 512, 0.3, prompt=600, group=8), 0.5 / 0.3

@@ -97,40 +97,11 @@ def _compare(name: str, graph: str, device: str, compiles: bool) -> Row:
     return {"ms": times, "peak_bytes": peaks, "target": target, "met": met}
 
 
-def _most_edges(model: Any) -> int:
-    """To within 5%, at 16 edges a node."""
-    fits, fails = 4e6, 256e6
-    while fails > 1.05 * fits:
-        edges = (fits * fails) ** 0.5
-        torch.cuda.empty_cache()
-        try:
-            _step(model, *make_graph(int(edges / 16), int(edges), "cuda"))
-            fits = edges
-        except torch.OutOfMemoryError:
-            fails = edges
-    return round(fits / 1e6)
-
-
-def _largest(name: str, compiles: bool) -> Row:
-    torch.compiler.reset()
-    stock = make_net(name, "cuda")
-    # With this option on, torch 2.11's Inductor fails an assertion on GAT with dynamic shapes.
-    options: dict[str, Any] = {"triton.coalesce_tiling_analysis": False}
-    compiled = {"compiled": torch.compile(stock, dynamic=True, options=options)} if compiles else {}
-    models = {"stock": stock, **compiled, "ours": _patched(stock)}
-    found = {name: _most_edges(model) for name, model in models.items()}
-    return {"million_edges": found, "target": None, "met": None}
-
-
 def runs(device: str, compiles: bool) -> Iterator[tuple[str, Callable[[], Row]]]:
     for graph in _GRAPHS[device]:
         for name in _AT_96 if graph == "96 wide" else _NETS:
             yield f"{name}, {graph}", partial(_compare, name, graph, device, compiles)
-    for name in ("GAT", "GATv2") if device == "cuda" else ():
-        yield f"{name}, most edges", partial(_largest, name, compiles)
 
 
 def describe(row: Row) -> str:
-    if "million_edges" in row:
-        return "; ".join(f"{name} {edges}M" for name, edges in row["million_edges"].items())
     return "; ".join(f"{name} {tables.step(row, name)}" for name in row["ms"])

@@ -7,44 +7,42 @@ from bench.case import Row
 
 Find = Callable[[str, str], Row]  # Gives the GPU's row of that suite and name.
 
-_PROGRAMS = {
-    "BERT-base, 58% padding": ("tokens", "BERT-base, 128 rows"),
-    "Llama, GRPO's groups of 8": ("tokens", "Llama, groups of 8"),
-    "Llama, checkpointed, 58% padding": ("recipes", "LoRA, padded rows"),
-    "Llama in 4 bits, checkpointed, no padding": ("recipes", "QLoRA, packed rows"),
-    "Llama, LoRA dropout, no padding": ("recipes", "LoRA with dropout, not checkpointed"),
-    "GraphSAGE": ("graphs", "GraphSAGE, large"),
-    "GAT": ("graphs", "GAT, large"),
-    "GATv2": ("graphs", "GATv2, large"),
+_TRANSFORMERS = {
+    "Llama 1.1B, LoRA, checkpointed, 8 rows": "Llama 1.1B, 8 rows",
+    "The same in 4 bits (QLoRA)": "Llama 1.1B in 4 bits",
+    "BERT-base, 32 rows": "BERT-base, 32 rows",
+    "LFM2 1.2B, a hybrid, LoRA, 8 rows": "LFM2 1.2B, 8 rows",
 }
+_GRAPH_NETS = {"GraphSAGE, 8M edges": "GraphSAGE, large", "GAT, 8M edges": "GAT, large"}
 _OPS = {
     "`dropout`, forward and backward": "dropout bf16 fwd+bwd",
     "`masked_select` of half": "masked_select bf16 50%",
     "`masked_scatter` to half": "masked_scatter bf16 50%",
     "`nonzero` of half": "nonzero 1-D 50%",
 }
-_PEERS_OF_OPS = {"stock": "stock", "cub": "CUB", "index": "`nonzero` and `index_copy`"}
+_PEERS_OF_OPS = {
+    "stock": "stock",
+    "cub": "CUB",
+    "static": "`nonzero_static`",
+    "index": "`nonzero` and `index_copy`",
+}
 
-SERIES = ["Stock", "The best without torchmask", "Patched", "Patched, compiled"]
-
-
-def programs(find: Find) -> dict[str, tuple[Row, list[str]]]:
-    """Each program's row, and its contestant for each of the series that it has."""
-    found = {}
-    for title, source in _PROGRAMS.items():
-        row = find(*source)
-        best = min((name for name in tables.PEERS if name in row["ms"]), key=row["ms"].get)
-        found[title] = row, [n for n in ("stock", best, "ours", "ours compiled") if n in row["ms"]]
-    return found
+_HEADER = ["Stock", "The best without torchmask", "torchmask"]
 
 
 def table_of_programs(find: Find) -> str:
-    def cells(title: str, row: Row, names: list[str]) -> list[str]:
-        steps = [tables.step(row, name) for name in names]
-        steps[1] += f" ({tables.PEERS[names[1]].lower()})"
-        return [title, *steps, *[""] * (len(SERIES) - len(steps))]
+    def cells(title: str, row: Row, ours: str) -> list[str]:
+        def cell(name: str) -> str:
+            start = row.get("start_seconds", {}).get(name)
+            return tables.step(row, name) + (f"; starts in {start:.0f} s" if start else "")
 
-    return tables.table(["Program", *SERIES], (cells(t, *p) for t, p in programs(find).items()))
+        best = tables.best_peer(row)
+        return [title, cell("stock"), f"{cell(best)} ({best})", cell(ours)]
+
+    replays = ((title, find("replays", name)) for title, name in _TRANSFORMERS.items())
+    lines = [cells(t, row | {"peak_bytes": row["reserved_bytes"]}, "graphs") for t, row in replays]
+    lines += [cells(title, find("graphs", name), "ours") for title, name in _GRAPH_NETS.items()]
+    return tables.table(["A training step", *_HEADER], lines)
 
 
 def table_of_ops(find: Find) -> str:
@@ -60,5 +58,5 @@ def table_of_ops(find: Find) -> str:
         floor = f"{row['floor_us'] / 1e3:.2f} ms"
         return [title, stock, f"{peer} ({_PEERS_OF_OPS.get(best, best)})", ours, floor]
 
-    header = ["Op", *SERIES[:2], "torchmask", "A copy of as many bytes"]
+    header = ["Op", *_HEADER, "Limit of memory bandwidth"]
     return tables.table(header, (cells(*op) for op in _OPS.items()))

@@ -1,4 +1,4 @@
-"""Writes stored results into the manual: the tables of three pages, and the chart.
+"""Writes stored results into the manual: the tables of three pages.
 
 A table goes between the lines `<!-- DEVICE SUITE -->` and `<!-- end -->`. A regular expression
 after the suite picks rows by name. The README's tables start with `<!-- headline NAME -->`.
@@ -10,11 +10,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from bench import chart, headlines, tables
+from bench import headlines, tables
 from bench.case import Row
 
 PAGES = ["README.md", "docs/performance.md", "bench/results/README.md"]
-CHART = "docs/chart.svg"
 
 _MARKED = re.compile(r"(<!-- (\w+) (\w+) ?(.*?) -->)[\s\S]*?<!-- end -->")
 _HEADLINES = {"programs": headlines.table_of_programs, "ops": headlines.table_of_ops}
@@ -23,8 +22,7 @@ _HEADLINES = {"programs": headlines.table_of_programs, "ops": headlines.table_of
 def _hardware(machine: dict[str, Any]) -> str:
     host = f"{machine['threads']} threads of an {machine['processor']}"
     where = host if machine["device"] == "CPU" else machine["device"]
-    seed = f", seed {machine['seed']}" if "seed" in machine else ""
-    return f"{where}, torch {machine['torch']}, copy at {machine['copy_gb_per_s']:,.0f} GB/s{seed}"
+    return f"{where}, torch {machine['torch']}, copy at {machine['copy_gb_per_s']:,.0f} GB/s"
 
 
 def write(results: Path, checkout: Path) -> None:
@@ -45,7 +43,6 @@ def write(results: Path, checkout: Path) -> None:
 
     for page in (checkout / name for name in PAGES):
         page.write_text(_MARKED.sub(fill, page.read_text()))
-    (checkout / CHART).write_text(chart.draw(headlines.programs(find)))
 
 
 if __name__ == "__main__":

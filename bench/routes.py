@@ -1,5 +1,6 @@
 """Each route by size: as `enable()` takes it, and forced, which is what its threshold rests on."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -11,9 +12,17 @@ import torchmask as tm
 from bench import measure
 from bench.case import Row
 from bench.measure import Call
-from bench.programs import enabled
 
 _WIDTHS = (1, 4, 16, 256)
+
+
+@contextlib.contextmanager
+def enabled() -> Iterator[None]:
+    tm.enable()
+    try:
+        yield
+    finally:
+        tm.disable()
 
 
 def _mask_calls(device: str, elements: int, width: int) -> dict[str, Call]:

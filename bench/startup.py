@@ -25,14 +25,18 @@ def _row(seconds: float, limit: float) -> Row:
     return {"seconds": round(seconds, 3), "target": f"< {limit:g} s", "met": seconds < limit}
 
 
-def _cold(device: str) -> Row:
-    """With a GPU, the target is for 16 cores, and without one for 2."""
+def _cold(library: str) -> Row:
+    """The limits are for two cores. The CUDA library is built for one architecture."""
     with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-m", "torchmask", "build", *["--only=cpu"] * (device == "cpu")]
+        command = [sys.executable, "-m", "torchmask", "build", f"--only={library}"]
+        settings = {
+            "TORCH_EXTENSIONS_DIR": cache,
+            "TORCH_CUDA_ARCH_LIST": "9.0",
+            "CCACHE_DISABLE": "1",
+        }
         start = time.perf_counter()
-        environment = os.environ | {"TORCH_EXTENSIONS_DIR": cache, "CCACHE_DISABLE": "1"}
-        subprocess.run(command, env=environment, check=True, capture_output=True)
-        return _row(time.perf_counter() - start, 75 if device == "cuda" else 80)
+        subprocess.run(command, env=os.environ | settings, check=True, capture_output=True)
+        return _row(time.perf_counter() - start, 165 if library == "cuda" else 80)
 
 
 def _warm(device: str) -> Row:
@@ -41,11 +45,9 @@ def _warm(device: str) -> Row:
 
 
 def runs(device: str) -> Iterator[tuple[str, Callable[[], Row]]]:
-    yield (
-        f"cold build of {'both libraries' if device == 'cuda' else 'the CPU library'}",
-        partial(_cold, device),
-    )
-    yield "import and first call, from the cache", partial(_warm, device)
+    yield "first build of the main library", partial(_cold, "cpu")
+    yield "first build of the CUDA library", partial(_cold, "cuda")
+    yield "import and first call, with nothing to build", partial(_warm, device)
 
 
 def describe(row: Row) -> str:

@@ -1,4 +1,4 @@
-"""A transformer's step: stock, compiled, patched to run each token once, and what bounds that."""
+"""A transformer's step: stock, compiled, and patched, on one batch that keeps a GPU busy."""
 
 import copy
 import dataclasses
@@ -134,8 +134,6 @@ def compare(setup: Setup, device: str, compiles: bool) -> Row:
     if compiles and is_uneven:
         real = _in_full_rows(batch, int(batch["attention_mask"].sum()))
         contestants["sorted and compiled"] = (contestants["compiled"][0], real)
-    if is_uneven:
-        contestants["full rows"] = (patched(), _in_full_rows(batch, needed))
     if setup.baseline == "unpacked":
         contestants["unpacked"] = (patched(), batch)
     steps = {name: partial(step, m, on_device(b), device) for name, (m, b) in contestants.items()}
@@ -157,16 +155,16 @@ def compare(setup: Setup, device: str, compiles: bool) -> Row:
     }
 
 
+_PACKED = Rows(4, 2048, 2048, 1, sigma=0)
 _ON_GPU = {
-    "BERT-base, 128 rows": Setup(classifier, Rows(128, 180, 512, 0.43), 1.15),
-    "BERT-base, 32 rows": Setup(classifier, Rows(32, 180, 512, 0.42), 0.7, "stock"),
-    "BERT-base, 32 short rows": Setup(
-        classifier, Rows(32, 24, 128, 0.34), 1.03, "stock", compiles=False
-    ),
-    "MiniLM-L6, inference": Setup(minilm, Rows(512, 80, 256, 0.38), 1.2, trains=False),
-    "Llama, 8 rows": Setup(llama, Rows(8, 500, 2048, 0.45, 200), 0.7),
+    "MiniLM-L6, inference, 512 rows": Setup(minilm, Rows(512, 80, 256, 0.38), 1.2, trains=False),
     "Llama, pairs": Setup(llama, Rows(8, 250, 1024, 0.53, 600, group=2), 0.75),
     "Llama, groups of 8": Setup(llama, Rows(16, 200, 512, 0.26, 600, group=8), 1.0),
+    "Llama, checkpointed, full rows": Setup(llama, _PACKED, 0.9, "stock", checkpointed=True),
+    "Llama in 4 bits, checkpointed, full rows": Setup(
+        partial(llama, quantised=True), _PACKED, 0.9, "stock", checkpointed=True
+    ),
+    "Llama, LoRA dropout, full rows": Setup(partial(llama, 0.05), _PACKED, 0.9, "stock"),
     "BERT-base, no padding": Setup(
         classifier, Rows(32, 256, 256, 1, sigma=0), 1.02, "unpacked", compiles=False
     ),

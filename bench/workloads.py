@@ -336,8 +336,10 @@ def take(
         ),
         "index": lambda x, index: x[(slice(None),) * dim + (index,)],
     }
-    if len(shape) == 1 and not clips:
-        forwards["take"] = torch.take
+    if len(shape) == 1 and not clips:  # Small calls time Python, so both sides are spelt alike.
+        check = options.get("check", True)
+        forwards["ours"] = lambda x, index: tm.take(x, index, check=check)
+        forwards["take"] = lambda x, index: torch.take(x, index)
     calls = calls_of(forwards | compiled_peer(forwards["stock"], device), (x, index))
     if x.is_cpu and dtype == torch.float32:
         calls["numpy"] = functools.partial(np.take, x.numpy(), index.numpy(), dim)

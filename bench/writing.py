@@ -67,6 +67,28 @@ def index_add(
     )
 
 
+def narrow_in_place(
+    device: str,
+    count: int,
+    size: int,
+    width: int,
+    dtype: torch.dtype,
+    reduce: Any,
+) -> Workload:
+    source = random_data((count, width), dtype, device)
+    index = make_ids("uniform", count, size, device)[:, None].expand_as(source)
+    ours, theirs = (source.new_zeros(size, width) for _ in range(2))
+    return Workload(
+        lambda: tm.scatter_reduce_(ours, 0, index, source, reduce),
+        {"stock": lambda: theirs.scatter_reduce_(0, index, source, reduce)},
+        8 * count + source.nbytes + 2 * ours.nbytes,
+        lambda: torch.zeros_like(ours, dtype=FP32).scatter_reduce_(
+            0, index, source.float(), reduce
+        ),
+        _TOLERANCE[dtype],
+    )
+
+
 def aggregate(
     device: str, kind: str, count: int, size: int, dtype: torch.dtype, reduce: Reduce
 ) -> Workload:
@@ -262,7 +284,12 @@ def writing(device: str) -> Iterator[Case]:
             million,
         )
 
-    for width, length in itertools.product((1, 4, 16, 128), (8, 1000)):
+    for reduce, (label, dtype) in itertools.product(("mean", "amax"), DTYPES.items()):
+        name = f"scatter_reduce_ {reduce} 4 {label}"
+        make = partial(narrow_in_place, device, 16 * million, million, 4, dtype, reduce)
+        # A GPU sorts for a mean, to give the same bits at every run, and torch does not.
+        yield Case(name, make, None if (device, reduce) == ("cuda", "mean") else peer(1))
+    for width, length in itertools.product((1, 16, 128), (8, 1000)):
         name = f"aggregate over offsets, width {width}, {length} a group"
         yield case(name, peer(1), over_offsets, 8 * million, 8 * million // length, width)
     yield case(
