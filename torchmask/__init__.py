@@ -53,7 +53,7 @@ from torchmask._ops.scatter import (
 from torchmask._ops.take import embedding, index_select, take
 from torchmask._runtime.loading import load_ops
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Groups",

@@ -10,11 +10,15 @@ import torch
 import transformers
 
 import torchmask as tm
+from torchmask import torch_scatter
 
 
 def public_callables():
     found = {name: getattr(tm, name) for name in tm.__all__ if name != "nn"}
     found |= {f"nn.{name}": getattr(tm.nn, name) for name in tm.nn.__all__}
+    found |= {
+        f"torch_scatter.{name}": getattr(torch_scatter, name) for name in torch_scatter.__all__
+    }
     for owner in (tm.PackedMask, tm.Groups):
         for name, member in inspect.getmembers(owner, inspect.isroutine):
             if not name.startswith("_"):
@@ -53,6 +57,7 @@ def models():
     yield "patched", patched
     yield "patched_lora", with_patched_lora(nn.Linear(8, 6))
     four_bit = bitsandbytes.nn.Linear4bit(8, 16, compute_dtype=torch.float32, quant_type="nf4")
+    four_bit.support_avx512bf16_for_cpu = False  # A pickle would carry this to other processors.
     yield "patched_4bit_lora", with_patched_lora(four_bit, "is_loaded_in_4bit")
     eight_bit = bitsandbytes.nn.Linear8bitLt(8, 16, has_fp16_weights=False)
     yield "patched_8bit_lora", with_patched_lora(eight_bit, "is_loaded_in_8bit")
@@ -110,6 +115,7 @@ def main():
     torch.save(described, out / "groups.pt")
     torch.save(language_model(skip_ignored_labels=True), out / "language_model.pt")
     torch.save(language_model(share_prefixes=True), out / "packed_model.pt")
+    torch.save(language_model(share_prefixes=True, cuda_graphs=True), out / "replayed_model.pt")
     torch.save(graph_layer(), out / "graph_layer.pt")
     lines = (
         f" {json.dumps(name)}: {json.dumps(parameters_of(function))}"

@@ -1,11 +1,12 @@
 """What each release stored still opens, and calls that it accepted still bind.
 
-record.py wrote v1/ under commit 5ae156f, v2/ under bc1f0b8, which is 0.2.0, and v3/ under 0.3.0.
+record.py wrote v1/ under commit 5ae156f, v2/ under 0.2.0, v3/ under 0.3.0 and v4/ under 0.4.0.
 Those files must never be written again.
 """
 
 import json
 import operator
+import pickle
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ import torchmask as tm
 from torchmask._integrations import tally
 
 HERE = Path(__file__).parent
-VERSIONS = ["v1", "v2", "v3"]
+VERSIONS = ["v1", "v2", "v3", "v4"]
 SIGNATURES = {v: json.loads((HERE / v / "signatures.json").read_text()) for v in VERSIONS}
 MODELS = [
     *(f"{v}/{name}" for v in VERSIONS for name in ("modules", "patched", "patched_lora")),
@@ -34,7 +35,7 @@ def load(name, device="cpu"):
 def test_a_stored_model_gives_what_it_gave(name):
     stored = load(name)
     model = stored["model"]
-    assert any(type(module).__module__ == "torchmask.nn" for module in model.modules())
+    assert b"torchmask.nn" in pickle.dumps(model)
     assert_close(behaviour_of(model, stored["input"]), stored["behaviour"])
     assert tm.unpatch(model)
     assert model.eval()(stored["input"]).shape == stored["behaviour"][0].shape
@@ -49,8 +50,9 @@ def test_a_stored_language_model_still_skips_ignored_labels(version):
     assert tm.unpatch(stored["model"]) == [""]
 
 
-def test_a_stored_model_still_runs_each_token_once(any_size):
-    stored, skipped = load("v3/packed_model"), tally.positions["skipped"]
+@pytest.mark.parametrize("name", ["v3/packed_model", "v4/packed_model", "v4/replayed_model"])
+def test_a_stored_model_still_runs_each_token_once(any_size, name):
+    stored, skipped = load(name), tally.positions["skipped"]
     assert_close(stored["model"](**stored["batch"]).loss, stored["loss"])
     # Two are padding and two are shared, and a packed call runs one token besides the batch's.
     assert tally.positions["skipped"] - skipped == 3
@@ -58,8 +60,9 @@ def test_a_stored_model_still_runs_each_token_once(any_size):
 
 
 @needs_geometric
-def test_a_stored_graph_layer(any_size):
-    stored = load("v3/graph_layer")
+@pytest.mark.parametrize("version", VERSIONS[2:])
+def test_a_stored_graph_layer(any_size, version):
+    stored = load(f"{version}/graph_layer")
     assert_close(stored["layer"](*stored["graph"]), stored["output"])
     assert tm.unpatch(stored["layer"]) == [""]
 

@@ -36,10 +36,12 @@ def report() -> str:
         if routed or left
     ]
     header = f"{'torchmask, in this process:':28} {'routed':>12} {'left to torch':>14}"
-    lines = [] if routes else ["this process called no op with a route"]
+    lines = []
     if given := positions["given"]:
         skipped = positions["skipped"]
         lines += [f"skipped {skipped / given:.0%} of {given:,} positions ({skipped:,} tokens)"]
     lines += [f"{verb} {n:,} call{'s' * (n > 1)} {rest}" for (verb, rest), n in _calls.items()]
+    if not (routes or lines):
+        lines = ["this process called no op with a route"]
     table = [header, *routes] if routes else []
     return "\n".join([*table, *(f"torchmask: {line}" for line in (*lines, *notes))])
