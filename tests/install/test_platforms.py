@@ -60,7 +60,7 @@ def test_an_amd_gpu_is_told_the_limit(monkeypatch, arch_list):
 def test_on_rocm_the_build_command_serves_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", None)
     library = cache.path_of(recipe.CPU)
-    library.touch()
+    library.write_bytes(cache._checksum(b""))  # An empty library, but a whole one.
     default = run_python(ROCM + COMMAND, "build")
     assert (default.returncode, default.stdout) == (0, f"{library}\n"), default.stderr
     cuda = run_python(ROCM + COMMAND, "build", "--only", "cuda")

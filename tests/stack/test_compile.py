@@ -256,3 +256,7 @@ def test_a_changing_seed_may_exceed_int64(device):
     compiled = torch.compile(lambda x, seed: tm.dropout(x, seed=seed), fullgraph=True)
     for seed in (1, 2, 2**63, 2**64 - 1, 2**64 + 5, -(2**63) - 1, 3):
         assert_same(compiled(x, seed), tm.dropout(x, seed=seed))
+
+
+def test_code_that_another_release_compiled_is_not_reused():
+    assert f"torchmask-{tm.__version__}" in torch.compiler.config.cache_key_tag

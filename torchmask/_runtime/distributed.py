@@ -33,6 +33,9 @@ def call(name: str, *args: Any) -> Tensor:
 
 
 def _call_locally(name: str, *args: Any) -> Tensor:
+    if name == "limit_norms":  # It exists only in place, and `call` has made a copy for it.
+        find_operator("limit_norms_")(*args)
+        return args[0]  # type: ignore[no-any-return]
     result: Tensor = find_operator(name)(*args)
     return result
 
