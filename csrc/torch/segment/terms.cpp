@@ -196,7 +196,7 @@ job::EachMember Terms::each_member(int64_t members, int64_t groups, int64_t sour
   sort_.emplace(by_groups ? groups_.sort : sources_.sort, by_groups ? groups : sources);
   job.order = sort_->order;
   if (job.order.data)
-    (by_groups ? job.groups : job.terms.sources) = {sort_->keys, /*are_sorted=*/true};
+    (by_groups ? job.groups : job.terms.sources) = job::Ends{sort_->keys, /*are_sorted=*/true};
   return job;
 }
 

@@ -25,15 +25,17 @@ class _Method:
         self.name = name
 
     def __get__(self, layer: Any, owner: Any) -> Any:
-        method = getattr(owner._torchmask_stock, self.name)
+        # torch 2.11 can trace this lookup only on an instance.
+        method = getattr((owner if layer is None else layer)._torchmask_stock, self.name)
         if layer is None:
             return method
-        if not is_dynamo_compiling():
-            if self.name in ("propagate", "edge_updater"):
-                return functools.partial(calls.run, layer, self.name)
-            call = calls.current.get()
-            if call is not None and call.layer is layer:
-                return functools.partial(getattr(call, self.name), method.__get__(layer))
+        if is_dynamo_compiling():
+            return functools.partial(method, layer)  # torch 2.11 cannot trace `__get__`.
+        if self.name in ("propagate", "edge_updater"):
+            return functools.partial(calls.run, layer, self.name)
+        call = calls.current.get()
+        if call is not None and call.layer is layer:
+            return functools.partial(getattr(call, self.name), method.__get__(layer))
         return method.__get__(layer)
 
 
