@@ -34,7 +34,7 @@ def _dim_of(src: Tensor, indptr: Tensor) -> int:
 
 
 class _Segments:
-    """Those of all the batches, laid end to end as one Groups.
+    """The segments of all the batches, laid end to end as one Groups.
 
     Offsets need not start at 0 or reach the end. So each batch has one more group, before its own,
     for the members that lie between two batches.

@@ -25,7 +25,7 @@ def size_from(last: Tensor, more: int) -> int:
 
 
 def is_differentiated(src: Tensor) -> bool:
-    """A transform or forward mode may hide that from the tensor."""
+    """Whether `src` may need a derivative. Under a transform, `requires_grad` does not tell."""
     is_hidden = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     return is_hidden or (src.requires_grad and torch.is_grad_enabled())
 
