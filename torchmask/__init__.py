@@ -3,8 +3,6 @@
 Importing this compiles nothing. The first call on a device builds that device's library.
 """
 
-from torch.compiler import config as _compiler_config
-
 from torchmask import nn
 from torchmask._integrations.patch import patch, unpatch
 from torchmask._integrations.routes import disable, enable, override, route_counts
@@ -54,11 +52,7 @@ from torchmask._ops.scatter import (
 )
 from torchmask._ops.take import embedding, index_select, take
 from torchmask._runtime.loading import load_ops
-
-__version__ = "0.4.0"
-
-# torch.compile keeps code on disk that calls our private operators, which change between releases.
-_compiler_config.cache_key_tag += f" torchmask-{__version__}"
+from torchmask._version import __version__ as __version__
 
 __all__ = [
     "Groups",

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import programs
 import pytest
 import torch
@@ -259,4 +261,13 @@ def test_a_changing_seed_may_exceed_int64(device):
 
 
 def test_code_that_another_release_compiled_is_not_reused():
-    assert f"torchmask-{tm.__version__}" in torch.compiler.config.cache_key_tag
+    tags = []
+
+    def backend(graph, _):
+        tags.append(torch.compiler.config.cache_key_tag)
+        return graph
+
+    with ThreadPoolExecutor(1) as another_thread:
+        compiled = torch.compile(lambda x: tm.dropout(x), backend=backend, fullgraph=True)
+        another_thread.submit(compiled, torch.ones(4)).result()
+    assert [tag.split()[-1] for tag in tags] == [f"torchmask-{tm.__version__}"]

@@ -9,9 +9,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.compiler import config as compiler_config
 
 from torchmask._build import architectures, cache, recipe
 from torchmask._runtime import batching
+from torchmask._version import __version__
 
 _loaded = False
 _library = torch.library.Library("torchmask", "IMPL")
@@ -35,6 +37,10 @@ def load_ops() -> None:
     """
     if not _loaded:
         _run_untraced(_load_cpu_library)
+    # torch.compile keeps code on disk that calls our private operators, which change between
+    # releases. Each thread has a tag of its own, and runs this function whenever it traces an op.
+    if (tag := f" torchmask-{__version__}") not in compiler_config.cache_key_tag:
+        compiler_config.cache_key_tag += tag
 
 
 # What torch.compiler.assume_constant_result does, without the second that it spends on imports.
