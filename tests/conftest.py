@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -21,6 +22,10 @@ def pytest_collection_modifyitems(config, items):
     at_hand = {"cuda": torch.cuda.is_available(), "wheel": config.getoption("wheel")}
     missing = [name for name, is_there in at_hand.items() if not is_there]
     items[:] = [item for item in items if not any(map(item.get_closest_marker, missing))]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk every test and every imported library.
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

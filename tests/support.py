@@ -175,6 +175,15 @@ def run_python(code, *args, python=sys.executable, cwd=ROOT, **environment):
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
 
 
+def run_in_processes(function, count, *args):
+    """Each gets its index and then `args`. They are forked from a server that has done the slow
+    imports, except on a machine with a GPU, since CUDA does not survive a fork."""
+    slow_imports = ["torch.distributed.fsdp", "peft", "transformers.trainer", "trl.trainer.utils"]
+    torch.multiprocessing.set_forkserver_preload(slow_imports)
+    method = "spawn" if torch.cuda.is_available() else "forkserver"
+    torch.multiprocessing.start_processes(function, args, count, start_method=method)
+
+
 def make_venv(folder):
     """A new environment that also sees this one's packages. Returns its Python."""
     venv.create(folder)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from support import ROOT, needs_geometric
+from support import ROOT, needs_geometric, run_in_processes
 
 pytestmark = pytest.mark.slow
 
@@ -208,8 +208,14 @@ def python(folder, program, before, *after):
     return process
 
 
+def as_stock(_, folder, program, *arguments):
+    os.chdir(folder)
+    sys.argv[1:] = arguments
+    exec(program, {"__name__": "__main__"})
+
+
 def report_if_like_stock(folder, program, before, *after):
-    python(folder, program, [], *after)
+    run_in_processes(as_stock, 1, folder, program, *after)
     stock = torch.load(folder / "result")
     (folder / "result").unlink()
     report = python(folder, program, before, *after).stderr
@@ -243,7 +249,7 @@ def test_every_option_under_accelerate_launch(tmp_path):
 
 
 def test_a_model_that_is_loaded_whole(tmp_path):
-    python(tmp_path, SAVES, [])
+    run_in_processes(as_stock, 1, tmp_path, SAVES)
     for file in ("checkpoint", "pickle"):
         report = report_if_like_stock(tmp_path, LOADS, [*RUN, "--skip-padding"], file)
         assert re.search("skipped 70% of.*\ntorchmask: fused 7 calls of LoRA layers", report)

@@ -25,13 +25,15 @@ _SIZES = {
         moe_shared_expert_intermediate_size entity_emb_size d_latents""",
     16: """head_dim d_head kv_channels kv_lora_rank q_lora_rank v_head_dim qk_head_dim mamba_d_state
         state_size ssm_state_size linear_key_head_dim linear_value_head_dim chunk_size
-        mamba_chunk_size hidden_size_per_layer_input global_head_dim swa_head_dim""",
+        mamba_chunk_size hidden_size_per_layer_input global_head_dim swa_head_dim
+        linear_head_dim shape_embed_dim pronunciation_embed_dim num_latents""",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads",
     2: """num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers n_head n_heads
         num_attention_heads num_key_value_heads num_heads encoder_attention_heads attention_heads
         decoder_attention_heads num_experts_per_tok moe_topk moe_k depth linear_num_key_heads
-        linear_num_value_heads num_encoder_layers num_decoder_layers""",
+        linear_num_value_heads linear_num_heads num_encoder_layers num_decoder_layers
+        num_self_attends_per_block""",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers",
 }

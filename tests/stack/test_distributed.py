@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from programs import value_and_gradient
-from support import ROOT, assert_same
+from support import ROOT, assert_same, run_in_processes
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -41,7 +41,7 @@ def run_on_ranks(ranks, tmp_path, device, *checks):
     tm.load_ops()
     if device == "cuda":  # NCCL takes one GPU a rank.
         ranks = min(ranks, torch.cuda.device_count())
-    torch.multiprocessing.spawn(_rank_main, (ranks, tmp_path / "store", device, checks), ranks)
+    run_in_processes(_rank_main, ranks, ranks, tmp_path / "store", device, checks)
 
 
 def line(device):

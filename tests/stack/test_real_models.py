@@ -21,7 +21,8 @@ PRETRAINED = "distilbert/distilgpt2"
 def train(model, batches):
     torch.manual_seed(0)
     trained = [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(trained, 7e-4 if isinstance(model, peft.PeftModel) else 1e-4)
+    rate = 7e-4 if isinstance(model, peft.PeftModel) else 1e-4
+    optimizer = torch.optim.AdamW(trained, rate, fused=True)
     model.train()
     for batch in batches:
         model(input_ids=batch, labels=batch).loss.backward()
@@ -41,7 +42,7 @@ def test_distilgpt2_learns_as_stock_does(lora):
     tokens = transformers.AutoTokenizer.from_pretrained(PRETRAINED)(
         inspect.getsource(argparse)[4000:20000]
     )
-    held_out, *batches = torch.tensor(tokens.input_ids[: 9 * 256]).view(4, 9, 64).unbind(1)
+    held_out, *batches = torch.tensor(tokens.input_ids[: 9 * 128]).view(4, 9, 32).unbind(1)
     stock = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED)
     if lora:
         stock = peft.get_peft_model(
