@@ -52,6 +52,7 @@ def test_an_amd_gpu_is_told_the_limit(monkeypatch, arch_list):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 4))
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["gfx942"])
+    cache.path_of(recipe.CUDA, ("sm_90",)).touch()  # By the numbers, this would serve that GPU.
     with pytest.raises(toolchain.BuildError, match=r"only NVIDIA's GPUs .* built for ROCm\.$"):
         cache.cuda_targets_for(architectures.of_visible_gpus())
 

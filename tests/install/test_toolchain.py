@@ -108,10 +108,15 @@ def test_an_earlier_nvcc_serves_any_torch(cuda_13, tmp_path, monkeypatch, releas
 
 
 def test_the_cuda_library_outlives_an_upgrade_of_torch(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
     before = cache.path_of(recipe.CUDA)
     monkeypatch.setattr(torch, "__version__", "9.9.9")
     monkeypatch.setattr(torch.version, "git_version", "another")
+    monkeypatch.setattr(torch.version, "cuda", "13.2")
     assert cache.path_of(recipe.CUDA) == before
+    # That machine's driver may not run a library that nvcc 13 built.
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    assert cache.path_of(recipe.CUDA) != before
 
 
 def test_nvcc_from_pypi_is_found(cuda_13, tmp_path, monkeypatch):

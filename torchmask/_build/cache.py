@@ -66,6 +66,7 @@ def find(library: recipe.Recipe, targets: tuple[str, ...] = ()) -> Path | None:
 
 def cuda_targets_for(gpus: set[int]) -> tuple[str, ...]:
     """Those of the CUDA library, at hand or still to be built, that best serves these GPUs."""
+    toolchain.check_not_rocm()
     gpus, shipped = architectures.supported_among(gpus), list(_shipped(recipe.CUDA))
     for targets in shipped:
         if architectures.cover(architectures.machine_code(targets), gpus):

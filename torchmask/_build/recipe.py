@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from torchmask._build.toolchain import cuda_release
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the sources inside the package. A checkout has them beside it.
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
@@ -34,8 +36,9 @@ class Recipe:
 
     def key(self) -> str:
         """Names a build on this machine, for the torch that is running."""
-        torch_build = (torch.__version__, torch.version.git_version) if self is not CUDA else ()
-        return self._digest(torch_build, platform.libc_ver())
+        if self is CUDA:  # It holds CUDA's runtime, which needs a driver of its major version.
+            return self._digest(cuda_release().partition(".")[0], platform.libc_ver())
+        return self._digest((torch.__version__, torch.version.git_version), platform.libc_ver())
 
     def portable_key(self, torch_folder: Path = TORCH) -> str:
         """Names a build for a wheel. The main library serves every build of one release of torch

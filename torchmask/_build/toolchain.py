@@ -86,13 +86,15 @@ def find_cxx() -> str:
     return path
 
 
-def find_toolkit(architectures: Collection[int] = ()) -> Toolkit:
-    """The one that CUDA_HOME names, or else the first that can build for these GPUs.
+def cuda_release() -> str:
+    """The driver runs torch's CUDA, so it runs any that is no later. A CPU build sets no bound."""
+    return torch.version.cuda or _LATEST
 
-    The driver runs torch's CUDA, so it runs any that is no later. A CPU build sets no bound.
-    """
+
+def find_toolkit(architectures: Collection[int] = ()) -> Toolkit:
+    """The one that CUDA_HOME names, or else the first that can build for these GPUs."""
     check_not_rocm()
-    release = torch.version.cuda or _LATEST
+    release = cuda_release()
     major = _major(release)
     need = f"nvcc {_OLDEST} to {major}.x"
     if recent := [(_FIRST_NVCC[n], n) for n in architectures if n in _FIRST_NVCC]:
