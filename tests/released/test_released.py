@@ -28,6 +28,8 @@ MODELS = [
 
 
 def load(name, device="cpu"):
+    if name.endswith(("language_model", "packed_model", "replayed_model")):
+        pytest.importorskip("kernels", reason="transformers' own pickles name it")
     return torch.load(HERE / f"{name}.pt", map_location=device, weights_only=False)
 
 
