@@ -447,6 +447,38 @@ def test_a_users_code_gets_plain_tensors(device):
     assert seen == [torch.Tensor] * 4
 
 
+def test_an_edge_update_that_returns_a_pair(device):
+    class Pairs(gnn.MessagePassing):
+        def forward(self, x, edge_index):
+            products, sources = self.edge_updater(edge_index, x=x)
+            products.mul_(2)
+            return products - sources
+
+        def edge_update(self, x_i, x_j):
+            return x_i * x_j, x_j
+
+    x, edge_index = graph(device)
+    compare(Pairs(), x, lambda model: model(x, edge_index))
+
+
+@pytest.mark.parametrize("weight", [300, 1e-4])
+def test_two_float16_weights_whose_product_is_out_of_range(device, weight):
+    class TwoWeights(gnn.MessagePassing):
+        def forward(self, x, edge_index, w):
+            return self.propagate(edge_index, x=x, w=w)
+
+        def message(self, x_j, w):
+            return x_j * w * w
+
+    x, edge_index = graph(device)
+    w = torch.full((edge_index.shape[1], 1), weight, dtype=torch.float16, device=device)
+    ours, stock = (
+        each((x / weight).half(), edge_index, w).float() / weight
+        for each in with_and_without(TwoWeights(), device)
+    )
+    assert_close(ours, stock, rtol=0, atol=0.05)
+
+
 def test_changes_to_the_library_after_patch_are_seen(device, monkeypatch):
     class Layer(gnn.GATConv):
         pass
@@ -455,6 +487,7 @@ def test_changes_to_the_library_after_patch_are_seen(device, monkeypatch):
     results = [stock(*inputs)]
     for owner, name, function in [
         (gnn.conv.gat_conv, "softmax", lambda src, *_: src.sigmoid()),
+        (gnn.aggr.Aggregation, "reduce", lambda self, x, *_, **__: x[-NODES:]),
         (Layer, "message", lambda self, x_j, alpha: x_j.sin()),
         (Layer, "aggregate", lambda self, inputs, **_: inputs[:NODES]),
     ]:

@@ -47,13 +47,15 @@ def run(layer: Any, entry: str, /, *args: Any, **kwargs: Any) -> Any:
         result = method(layer, *args, **kwargs)
     finally:
         current.reset(outer)
+    if isinstance(result, EdgeRows | tuple):
+        result = edge_rows.evaluated(result)
     if call is None or not (call.sorts.checked or call.sorts.has_unsorted):
         tally.count_stock("graph layers", reason or "no kernel takes their shapes or dtypes")
     elif call.sorts.has_unsorted:
         tally.count("ran", "of graph layers with a faster gather and sum, but not fused")
     else:
         tally.count("fused", "of graph layers")
-    return result.evaluate() if isinstance(result, EdgeRows) else result
+    return result
 
 
 def _against_graph(layer: Any, edge_index: Any, x: Any) -> str | None:
@@ -136,6 +138,7 @@ class FusedCall:
             reduce
             and messages.is_default_aggregate(stock)
             and is_stock(module.forward)
+            and is_stock(module.reduce)
             and not (is_watched(module) or global_hooks() or end.nodes is None)
             and kwargs.get("ptr") is None
             and _has_rows_for(inputs.nodes if is_deferred else inputs, end.ids, self.layer.node_dim)

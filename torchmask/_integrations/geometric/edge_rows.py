@@ -74,7 +74,10 @@ class EdgeRows:
 
     def aggregate(self, targets: End, reduce: Reduce, weights: Tensor | None = None) -> Any:
         match self:
-            case EdgeRows(torch.mul, (rows, Tensor() as more)) if len(more) == self.shape[0]:
+            case EdgeRows(torch.mul, (rows, Tensor() as more)) if len(more) == self.shape[0] and (
+                # In float16, two weights can overflow where each product with the rows does not.
+                weights is None or torch.result_type(weights, more) != torch.float16
+            ):
                 return rows.aggregate(targets, reduce, more if weights is None else weights * more)
             case EdgeRows(torch.reshape, (rows, shape)) if weights is None:
                 return rows.aggregate(targets, reduce).view(targets.nodes, *shape[1:])
