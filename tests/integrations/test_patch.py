@@ -69,6 +69,19 @@ def test_monte_carlo_dropout_finds_its_modules_by_type(device):
     assert model(torch.ones(64, device=device)).unique().tolist() == [0, 2]
 
 
+def test_a_dropout_follows_a_new_class_or_a_new_forward(device, monkeypatch):
+    class Always(nn.Dropout):
+        def forward(self, x):
+            return nn.functional.dropout(x, self.p)
+
+    first, second = model = nn.Sequential(nn.Dropout(), nn.Dropout()).eval()
+    tm.patch(model)
+    first.__class__ = Always
+    assert first(torch.ones(64, device=device)).unique().tolist() == [0, 2]
+    monkeypatch.setattr(nn.Dropout, "forward", Always.forward)
+    assert second(torch.ones(64, device=device)).unique().tolist() == [0, 2]
+
+
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_model_that_is_scripted_stays_patched():
     model = nn.Sequential(nn.Dropout())

@@ -189,6 +189,16 @@ def test_an_adapter_that_must_be_called_is_named_once(change, part, patch_first,
     assert fused_calls == []
 
 
+@pytest.mark.parametrize("kind", [peft.tuners.lora.Linear, nn.Linear, nn.Dropout])
+def test_a_class_whose_forward_is_replaced(kind, monkeypatch):
+    model = lora_model()
+    reference, stock = only_dropouts_patched(model), kind.forward
+    tm.patch(model)
+    monkeypatch.setattr(kind, "forward", functools.wraps(stock)(lambda *args: 3 * stock(*args)))
+    with pytest.warns(UserWarning, match="was replaced"):
+        assert_gives_what_peft_gives(model, reference)
+
+
 def test_hooks_on_every_module_all_run_and_unpatch_sees_past_them():
     """DeepSpeed ZeRO-3 gathers each module's parameters in such hooks."""
     model = lora_model()

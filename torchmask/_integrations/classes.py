@@ -8,6 +8,8 @@ from typing import Any
 from torch.nn import Module
 from torch.nn.modules import module as torch_modules
 
+from torchmask._integrations.origins import name_of_forward
+
 HIDDEN_FORWARD = "its forward was replaced by a wrapper that torchmask cannot see into"
 
 
@@ -39,6 +41,9 @@ class _InstanceForward(functools.partial[Any]):
 
 def _forward_as(module: Module, ours: Any, input: Any) -> Any:
     """Runs one of torch's dropout modules as the class of that name in `torchmask.nn` would."""
+    kind = type(module)  # The program may have replaced it, or its `forward`.
+    if name_of_forward(kind) != f"torch.nn.modules.dropout.{ours.__name__}.forward":
+        return kind.forward(module, input)
     return ours._drop(module, input)
 
 

@@ -22,6 +22,14 @@ def name_of(code: Any) -> str:
     return f"{module_of(code)}.{getattr(code, '__qualname__', type(code).__name__)}"
 
 
+def name_of_forward(kind: Any) -> str:
+    return name_of(kind.forward)
+
+
+# Dynamo runs it, where tracing it would give the names of its own stand-ins.
+name_of_forward._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def function_in(code: Any) -> Any:
     """The function behind a partial, a method or a property."""
     if isinstance(code, functools.partial):

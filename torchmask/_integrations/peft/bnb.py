@@ -7,11 +7,13 @@ from torchmask._integrations.peft.lora import FusedLora
 
 class _LoraLinear4bit(FusedLora, bnb.Linear4bit):
     __module__ = "torchmask.nn"
+    _peft_class = bnb.Linear4bit
     _promotes_under_autocast = True
 
 
 class _LoraLinear8bit(FusedLora, bnb.Linear8bitLt):
     __module__ = "torchmask.nn"
+    _peft_class = bnb.Linear8bitLt
     _promotes_under_autocast = True
 
 

@@ -20,11 +20,13 @@ from transformers.pytorch_utils import Conv1D
 from torchmask._integrations import classes, dropouts, tally
 from torchmask._integrations.checkpoints import as_in_first_run
 from torchmask._integrations.classes import global_hooks, is_watched
+from torchmask._integrations.origins import name_of_forward
 from torchmask._integrations.rewrites import Outcome, Request
 from torchmask._ops.lora import lora_add, lora_linear
 from torchmask._ops.modules import Dropout
 
 _DROPOUTS = (Dropout, Identity, torch.nn.Dropout)
+_LIBRARIES = ("torch.nn.", "torchmask.", "peft.", "transformers.")
 _PLAIN_TENSORS = (Parameter, Tensor)
 _REALS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 
@@ -35,6 +37,7 @@ _Path = Literal["peft", "fused", "fused with base"]
 class FusedLora:
     """The forward pass of the patched layers. It comes before peft's class among their bases."""
 
+    _peft_class: type
     # `patch` sets these two. The layers of a model share the set, so that a reason is given once.
     _torchmask_name = "a LoRA layer"
     _torchmask_reported: set[str] | None = None
@@ -56,6 +59,7 @@ class FusedLora:
 
 class _LoraLinear(FusedLora, lora.Linear):
     __module__ = "torchmask.nn"
+    _peft_class = lora.Linear
 
 
 CLASSES: dict[type, type] = {lora.Linear: _LoraLinear}
@@ -108,6 +112,8 @@ def _obstacle(layer: Any, adapters: Iterable[str]) -> str | None:
         kind = type(dropout)
         if kind not in _DROPOUTS or (kind is Dropout and dropout.shared_dims):
             return f"its dropout is a {kind.__name__} that may not drop each element on its own"
+        if _has_other_forward(Linear) or _has_other_forward(kind):
+            return "the forward of Linear, or of its dropout's class, was replaced"
         weight, bias = _weight_and_bias(a)
         if bias is not None or weight.dtype not in _REALS:
             return "its lora_A has a bias, or a dtype of 8 bits"
@@ -128,14 +134,16 @@ def _choose_path(layer: Any, adapters: Iterable[str], x: Tensor, has_more_argume
     if not layer.training:
         tally.count_stock("LoRA layers", "they are in evaluation mode")
         return "peft"
-    if reason := _obstacle_in_call(x, has_more_arguments) or _obstacle(layer, adapters):
+    if reason := _obstacle_in_call(layer, x, has_more_arguments) or _obstacle(layer, adapters):
         _report(layer, reason)
         return "peft"
     is_plain = _is_plain_linear(layer._modules["base_layer"])
     return "fused with base" if is_plain else "fused"
 
 
-def _obstacle_in_call(x: Tensor, has_more_arguments: bool) -> str | None:
+def _obstacle_in_call(layer: Any, x: Tensor, has_more_arguments: bool) -> str | None:
+    if _has_other_forward(layer._peft_class):
+        return "the forward of peft's class was replaced"
     if has_more_arguments:
         return "it is called with more than its input"
     if x.is_nested or x.layout is not torch.strided or x.dtype not in _REALS:
@@ -166,7 +174,12 @@ def _is_plain_linear(base: Module) -> bool:
     if (type(base) is not Linear and type(base) is not Conv1D) or is_watched(base):
         return False
     weight = _weight_and_bias(base)[0]
-    return type(weight) in _PLAIN_TENSORS and weight.dtype in _REALS
+    is_plain = type(weight) in _PLAIN_TENSORS and weight.dtype in _REALS
+    return is_plain and not _has_other_forward(type(base))
+
+
+def _has_other_forward(kind: type) -> bool:
+    return not name_of_forward(kind).startswith(_LIBRARIES)
 
 
 def _fused_forward(layer: Any, adapters: Iterable[str], fuses_base: bool, x: Tensor) -> Tensor:
