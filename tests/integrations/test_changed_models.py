@@ -30,7 +30,8 @@ from transformers import masking_utils
 from transformers.models.llama import modeling_llama
 
 import torchmask as tm
-from torchmask._integrations.transformers import snapshot, verdicts
+from torchmask._integrations import tally
+from torchmask._integrations.transformers import plan, snapshot, verdicts
 
 pytestmark = [
     pytest.mark.filterwarnings("error:torchmask", "ignore:fan_in_fan_out"),
@@ -111,6 +112,24 @@ def test_positions_that_are_not_integers(device, dtype):
     positions = torch.arange(12, device=device, dtype=dtype)[None].requires_grad_()
     models, batch = with_and_without(model_named(LLAMA, device)), padded_batch("right", device)
     assert_runs_as_stock("are not integers", *models, batch, position_ids=positions)
+
+
+def test_a_mask_that_needs_a_gradient(device):
+    batch = padded_batch("right", device)
+    mask = batch["attention_mask"] = batch["attention_mask"].float().requires_grad_()
+    models = with_and_without(model_named("DebertaV2ForMaskedLM", device))
+    with pytest.warns(UserWarning, match="attention_mask needs a gradient"):
+        assert_close(*(torch.autograd.grad(each(**batch).loss, mask) for each in models))
+
+
+def test_a_block_that_is_used_twice_cannot_fill_a_cache(device):
+    model, stock = with_and_without(model_named(LLAMA, device))
+    for each in (model, stock):
+        each.model.layers[1] = each.model.layers[0]
+    batch = padded_batch("right", device)
+    assert compare(model, stock, batch)[0]
+    with pytest.raises(RuntimeError, match="two blocks write to layer 0"):
+        model(**batch, use_cache=True)
 
 
 def test_none_for_logits_to_keep(device):
@@ -223,6 +242,18 @@ def test_the_report_counts_what_calls_did(device):
     assert skipped() - before == 2  # A packed call runs one token besides the batch's.
     assert counts.pop("fused calls of LoRA layers") == 8
     assert [(n, "as stock: a hook" in line) for line, n in counts.items()] == [(1, True)]
+
+
+def test_the_report_counts_the_padding_inside_a_bucket_as_run(monkeypatch):
+    cut = plan.buckets
+    monkeypatch.setattr(plan, "buckets", lambda mask, _: cut(mask, least=10))
+    model = model_named("MPNetForMaskedLM")
+    tm.patch(model, skip_padding=True, skip_ignored_labels=True)
+    before = tally.positions["skipped"]
+    with calls_reported() as counts:
+        model(**padded_batch([("a" * length).ljust(40, ".") for length in (40, 38, 1, 2)]))
+    assert tally.positions["skipped"] - before == 2 * 38
+    assert counts == {"ran calls of an output head on the labelled positions alone": 1}
 
 
 @pytest.mark.parametrize("family", ENCODERS + DECODERS)

@@ -90,15 +90,63 @@ def test_a_patched_body_under_a_stock_head(device):
 
 @pytest.mark.parametrize("name", [LLAMA, "BertForTokenClassification"])
 @pytest.mark.parametrize("kept", [0, 3])
-def test_a_head_that_trains_on_a_frozen_body(device, name, kept):
+@pytest.mark.parametrize("rows", ["right", ["abc....."]], ids=["several rows", "one row"])
+def test_a_head_that_trains_on_a_frozen_body(device, name, kept, rows):
     model, _ = with_and_without(model_named(name, device))
     model.base_model.requires_grad_(False)
-    batch = inputs_of(padded_batch("right", device))
+    batch = inputs_of(padded_batch(rows, device))
     logits = model(**batch, logits_to_keep=kept).logits
     real = batch["attention_mask"][:, -logits.shape[1] :, None]
     (logits * real).sum().backward(retain_graph=True)
     with raises_for_padding():
         logits.sum().backward()
+
+
+def test_a_frozen_body_under_a_head_of_the_users(device):
+    models = with_and_without(model_named("BertModel", device).requires_grad_(False))
+    models[0].pooler.requires_grad_()
+    batch = inputs_of(padded_batch("right", device))
+    with pytest.warns(UserWarning, match=r"it is frozen.* torch\.no_grad"):
+        assert_close(*(each(**batch)[0].mean(1) for each in models))
+    with tokens_run() as counts, torch.no_grad():
+        models[0](**batch)
+    assert counts == [real_tokens(batch)]
+
+
+def test_a_frozen_body_with_dropout_draws_the_same_masks_outside_autograd(device):
+    model = model_named("LlamaModel", device, attention_dropout=0.5).requires_grad_(False)
+    tm.patch(model, skip_padding=True)
+    batch, states = inputs_of(padded_batch("right", device)), []
+    with pytest.warns(UserWarning, match="it is frozen"):
+        for has_gradients in (False, True):
+            torch.manual_seed(0)
+            with torch.set_grad_enabled(has_gradients):
+                states.append(model(**batch)[0])
+    assert_close(*states)
+
+
+def test_logits_that_a_tensor_picks(device):
+    batch, columns = inputs_of(padded_batch("right", device)), torch.tensor([3, 7], device=device)
+    models = with_and_without(model_named(LLAMA, device))
+    with pytest.warns(UserWarning, match="logits_to_keep is a tensor"):
+        assert_close(*(each(**batch, logits_to_keep=columns).logits for each in models))
+
+
+def test_prompt_lookup_that_starts_from_a_pad(device):
+    batch = inputs_of(padded_batch(["abcabcab..."], device))
+    models = with_and_without(model_named(LLAMA, device, use_cache=True).eval())
+    options = {"max_new_tokens": 5, "prompt_lookup_num_tokens": 3, "eos_token_id": None}
+    with pytest.warns(UserWarning, match="the last pad before a token"):
+        assert_same(*(each.generate(**batch, **options) for each in models))
+
+
+def test_batched_gradients_are_refused_by_name(device):
+    model, _ = with_and_without(model_named("LlamaModel", device))
+    firsts = model(**inputs_of(padded_batch("right", device)))[0][:, 0, 0]
+    with pytest.raises(RuntimeError, match="torchmask cannot check batched gradients"):
+        torch.autograd.grad(
+            firsts, model.norm.weight, torch.eye(4, device=device), is_grads_batched=True
+        )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

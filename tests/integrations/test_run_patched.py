@@ -125,7 +125,8 @@ with torch.no_grad():
     print(packs(body), packs(dropping))
 print(packs(body.requires_grad_(False)), packs(dropping))
 torchmask.patch(body, skip_padding=True)
-print(packs(body))
+with torch.no_grad():
+    print(packs(body))
 """
 
 ENCODES = """

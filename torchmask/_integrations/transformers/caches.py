@@ -24,6 +24,11 @@ class Recorder(DynamicCache):
         self.__dict__ = vars(cache) | {"states": states}
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        if layer_idx in self.states:
+            raise RuntimeError(
+                f"torchmask: two blocks write to layer {layer_idx} of the cache. Give each block "
+                "a layer_idx of its own, or pass use_cache=False."
+            )
         # In inference, a view would keep a fused projection's queries alive too.
         is_saved = torch.is_grad_enabled()
         self.states[layer_idx] = (keys, values) if is_saved else (keys.clone(), values.clone())

@@ -28,6 +28,7 @@ from torchmask._integrations.transformers import (
     readers,
     reasons,
     replays,
+    rows,
     verified,
 )
 from torchmask._integrations.transformers.known_code import is_ligers
@@ -77,10 +78,12 @@ class Call:
     inputs: Arguments  # Those of them that are packed.
     plan: Plan
     host: Host
+    _skipped: int  # The positions that do not run.
     uses_graphs = False
     snapshot: Any = None  # That of the body, with `places` for its key among the graphs.
     places: Any = None
     is_unchecked = False  # Then the body was packed, but is frozen, so no gradient will reach it.
+    _skips_labels = False
 
     def __init__(self, model: Any, arguments: Arguments, is_replaced: bool) -> None:
         self.model, self.body, self.arguments = model, verified.body_of(model), arguments
@@ -100,9 +103,9 @@ class Call:
                     trunk.register_forward_pre_hook(self._record_trunk_arguments, with_kwargs=True)
                 )
             output = forward()
-        if self.is_unchecked and isinstance(self.arguments.get("logits_to_keep", 0), int):
+        if self.is_unchecked and not self._skips_labels:
             for logits in tree_leaves(output):  # They may be those of the last few columns.
-                if getattr(logits, "ndim", 0) == 3 and len(logits) == len(self.plan.mask) > 1:
+                if getattr(logits, "ndim", 0) == 3 and len(logits) == len(self.plan.mask):
                     readers.check_gradient_of(logits, self.plan.mask[:, -logits.shape[1] :])
         return output
 
@@ -122,6 +125,8 @@ class Call:
             return False
         may_pack = next(reasons.against_call(self.body, arguments), None) is None
         self._fetch(arguments if may_pack else {}, with_labels=True)
+        tally.count("ran", "of an output head on the labelled positions alone")
+        self._skips_labels = True
         return True
 
     @torch.compiler.disable
@@ -132,7 +137,7 @@ class Call:
         is_packed = not self.declines("blocks", self._plan_unless(arguments))
         self._trunk_arguments = None  # It held for this call of the body alone.
         if is_packed:
-            tally.positions["skipped"] += max(self.plan.mask.size - self.plan.count, 0)
+            tally.positions["skipped"] += self._skipped
         scratch_of(self.body)["was packed"] = is_packed
         return is_packed
 
@@ -174,8 +179,16 @@ class Call:
         self.uses_graphs = reasons.suits_a_graph(body, given, chosen.count) and not self.declines(
             "blocks", reasons.against_fixed_sizes(body, self.body_arguments), "without a CUDA graph"
         )
+        spared = mask.size - chosen.count
+        self._skipped = max(spared - 1, 0)  # One more token runs, which is added below.
+        if verified.is_among(body, verified.IN_BUCKETS):  # It runs the padding inside a bucket.
+            buckets = (
+                [] if self.uses_graphs else rows.buckets_for_modules(body, mask, given.is_cuda)
+            )
+            cells = sum(mask[bucket].size for bucket in buckets) or mask.size
+            self._skipped = spared = mask.size - cells
         if not self.uses_graphs:
-            yield from reasons.against_gain(body, given, mask.size - chosen.count, mask.size)
+            yield from reasons.against_gain(body, given, spared, mask.size)
         yield from reasons.against_own_reading(model, self.arguments, host, mask, self._is_replaced)
         if model is not body:  # A head that mixes positions would carry padding into real ones.
             head = self._verdict_on(model)
@@ -183,6 +196,8 @@ class Call:
             yield from as_in_first_run(model, "hooks", lambda: list(self._against_hooks()))
         yield from filter(None, [self._verdict_on(body).reason])
         yield from reasons.against_readers(body, arguments, self._verdict_on(body).has_dropout)
+        if model is body:
+            yield from reasons.against_frozen_body(body, given, self._verdict_on(body).has_dropout)
         # Some rotary embeddings scale by the batch's greatest position, which may be a padded one.
         self.plan = plan.with_extra_token(
             chosen, int(positions.max(0).argmax() if positions.ndim == 3 else positions.argmax())

@@ -45,6 +45,11 @@ def check_gradient_of(output: Tensor, is_real: NDArray[np.bool_]) -> Tensor:
 def _look_at(is_real: NDArray[np.bool_], gradient: Tensor | None) -> None:
     if gradient is None:
         return
+    if torch._C._functorch.is_legacy_batchedtensor(gradient):
+        raise RuntimeError(
+            "torchmask cannot check batched gradients for a loss that reads padding. Take them one "
+            "at a time, or call torchmask.unpatch(model)."
+        )
     greatest = torch.linalg.vector_norm(gradient.detach().flatten(2), math.inf, 2)
     on_host = start_to_host(greatest.double())
 

@@ -197,6 +197,8 @@ def against_call(body: Any, arguments: Arguments) -> Reasons:
                 yield f"its {name} is not a plain tensor with an entry for each position"
             if name in IDS and value.is_floating_point():
                 yield f"its {name} are not integers"
+            if name == "attention_mask" and value.requires_grad:
+                yield "its attention_mask needs a gradient"
         elif value is not None and name not in _HARMLESS:
             has_tensor = any(torch.is_tensor(each) and each.dim() for each in tree_leaves(value))
             is_output = name.startswith(("return_", "output_")) and value is True
@@ -264,17 +266,22 @@ def against_own_reading(
 ) -> Reasons:
     """A replaced `forward` may compute a loss from labels that it takes under another name."""
     kept, pooled = arguments.get("logits_to_keep"), verified.pooled_token(model)
+    if isinstance(kept, Tensor):
+        yield "its logits_to_keep is a tensor"
     kept = kept if isinstance(kept, int) else 0  # Generation passes this, and has no loss.
+    predicts_a_token = mask[:, :-1] < mask[:, 1:]  # The last pad before a token does.
     if "labels" in host:
         targets, ignored = labels.targets_of(model, arguments, host)
         if ((targets != ignored) & ~mask).any():
             yield "its loss reads a padded position, such as the last before a row's first label"
-    elif is_replaced and not kept and model.can_generate() and (mask[:, :-1] < mask[:, 1:]).any():
+    elif is_replaced and not kept and model.can_generate() and predicts_a_token.any():
         yield "it is not shown the labels, and a loss may read the last pad before a token"
     if kept and model is verified.body_of(model) and verified.takes(model, "logits_to_keep"):
         yield "it is given logits_to_keep"
     if kept == 1 and not mask[:, -1].all():
         yield "it keeps only the last position's logits, which is padding in some row"
+    if kept > 1 and predicts_a_token[:, 1 - kept :].any():
+        yield "it keeps the logits of the last pad before a token, as assisted generation may"
     if pooled == "first" and not mask[:, 0].all():
         yield "it pools the first position, which is padding in some row"
     if pooled == "last":
@@ -301,6 +308,17 @@ def against_readers(body: Any, arguments: Arguments, has_dropout: bool) -> Reaso
             scratch["has dropped unchecked"] = True
         if not is_checked or (has_dropout and "has dropped unchecked" in scratch):
             yield "it runs with no head outside autograd, where run cannot tell what is read"
+
+
+def against_frozen_body(body: Any, given: Tensor, has_dropout: bool) -> Reasons:
+    """For a body that no known head reads. With dropout, all of its calls must decide alike."""
+    if has_dropout or (torch.is_grad_enabled() and not given.requires_grad):
+        weights = (p for name, p in body.named_parameters() if not name.startswith("pooler."))
+        if not any(each.requires_grad for each in weights):
+            yield (
+                "it is frozen, so no gradient can show whether a loss reads its padding; if your "
+                "code applies the mask, call it in evaluation mode, under torch.no_grad()"
+            )
 
 
 # These keep a packed call from being replayed as a CUDA graph.

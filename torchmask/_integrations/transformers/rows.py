@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torchmask._integrations.transfers import parts_of, to_device
@@ -19,6 +20,16 @@ from torchmask._runtime.loading import find_operator
 # A bucket must spare this many cells on the CPU. On a GPU it costs a launch for each op of the
 # mixer, so it must spare this many cells times their width, and more for the many ops of a scan.
 _LEAST_ON_CPU, _LEAST_ON_GPU, _LEAST_FOR_A_SCAN = 48, 3e6, 2e7
+
+
+def buckets_for_modules(body: Any, mask: NDArray[np.bool_], on_gpu: bool) -> list[plan.RowBucket]:
+    """Their rows start at column 0, since padding on the left can move a recurrent state."""
+    from_the_start = np.logical_or.accumulate(mask[:, ::-1], 1)[:, ::-1]
+    convolves = "conv" in (getattr(body.config, "layer_types", None) or ())
+    scans = verified.is_among(body, verified.HYBRIDS) and not convolves
+    least = (_LEAST_FOR_A_SCAN if scans else _LEAST_ON_GPU) / body.config.hidden_size
+    least = least if on_gpu else _LEAST_ON_CPU
+    return plan.buckets(from_the_start, 1 if find_operator("_ignores_thresholds")() else least)
 
 
 class Rows:
@@ -55,14 +66,9 @@ class Rows:
 
     @classmethod
     def for_modules(cls, tokens: PackedTokens, body: Any, is_whole: bool) -> "Rows":
-        """Their rows start at column 0, since padding on the left can move a recurrent state."""
-        from_the_start = np.logical_or.accumulate(tokens.plan.mask[:, ::-1], 1)[:, ::-1]
-        convolves = "conv" in (getattr(body.config, "layer_types", None) or ())
-        scans = verified.is_among(body, verified.HYBRIDS) and not convolves
-        least = (_LEAST_FOR_A_SCAN if scans else _LEAST_ON_GPU) / body.config.hidden_size
-        least = least if tokens.mask.is_cuda else _LEAST_ON_CPU
-        least = 1 if find_operator("_ignores_thresholds")() else least
-        return cls(tokens, tokens.mask, [] if is_whole else plan.buckets(from_the_start, least))
+        mask = tokens.mask
+        buckets = [] if is_whole else buckets_for_modules(body, tokens.plan.mask, mask.is_cuda)
+        return cls(tokens, mask, buckets)
 
     def __call__(self, mix: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """The inputs and the result are `[tokens, ...]`. `mix` takes a mask and then the inputs as
