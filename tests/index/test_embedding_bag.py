@@ -122,6 +122,12 @@ def test_bad_input(device):
         ((ids, weight, ids), {"padding_idx": 3}, RuntimeError, "padding_idx must lie"),
         ((ids, weight, ids), {"per_sample_weights": weight}, ValueError, "the input's shape"),
         ((ids, weight, ids), {"per_sample_weights": weight[:, 0]}, NotImplementedError, "'sum'"),
+        (
+            (ids, weight, ids, 0.1),
+            {"mode": "sum", "per_sample_weights": ids * 1j},
+            RuntimeError,
+            "real",
+        ),
     ]:
         with pytest.raises(error, match=message):
             tm.embedding_bag(*arguments, **options)

@@ -99,6 +99,8 @@ def _check_bag_options(
             f"embedding_bag: per_sample_weights must have the input's shape {tuple(input.shape)}, "
             f"but has {tuple(weights.shape)}"
         )
+    if weights.is_complex():
+        raise RuntimeError("embedding_bag: per_sample_weights must be real")
     if mode != "sum":
         raise NotImplementedError(
             f"embedding_bag: per_sample_weights needs mode 'sum', not {mode!r}"

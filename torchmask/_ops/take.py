@@ -92,6 +92,7 @@ def embedding(
     if max_norm is not None:
         rows = call("rows_named", input, weight, weight.shape[0], mode, check, "embedding")
         call("limit_norms_", weight.detach(), rows, max_norm, norm_type)
+        check = False  # The ids have passed.
     return call("embedding", input, weight, mode, check, padding, scale_grad_by_freq, sparse)
 
 
