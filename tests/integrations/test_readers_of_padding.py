@@ -1,5 +1,6 @@
 """What a packed call leaves at padded positions, and what happens to code that reads it."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -102,9 +103,11 @@ def test_a_head_that_trains_on_a_frozen_body(device, name, kept, rows):
         logits.sum().backward()
 
 
-def test_a_frozen_body_under_a_head_of_the_users(device):
-    models = with_and_without(model_named("BertModel", device).requires_grad_(False))
-    models[0].pooler.requires_grad_()
+@pytest.mark.parametrize("name", ["BertModel", BERT, "BertForTokenClassification"])
+def test_a_frozen_model_under_a_layer_of_the_users(device, name):
+    models = with_and_without(model_named(name, device).requires_grad_(False))
+    if name == "BertModel":
+        models[0].pooler.requires_grad_()
     batch = inputs_of(padded_batch("right", device))
     with pytest.warns(UserWarning, match=r"it is frozen.* torch\.no_grad"):
         assert_close(*(each(**batch)[0].mean(1) for each in models))
@@ -113,16 +116,43 @@ def test_a_frozen_body_under_a_head_of_the_users(device):
     assert counts == [real_tokens(batch)]
 
 
-def test_a_frozen_body_with_dropout_draws_the_same_masks_outside_autograd(device):
-    model = model_named("LlamaModel", device, attention_dropout=0.5).requires_grad_(False)
+@pytest.mark.parametrize(
+    ("name", "options", "reason"),
+    [
+        ("LlamaModel", {"attention_dropout": 0.5}, "it is frozen"),
+        ("JambaModel", {"attention_dropout": 0.5}, "pass use_cache=False"),
+        ("FalconModel", {"hidden_dropout": 0.5}, "pass use_cache=False"),
+    ],
+)
+def test_both_runs_of_a_cached_loss_draw_the_same_masks(device, name, options, reason):
+    model = model_named(name, device, use_cache=True, **options)
+    if reason == "it is frozen":
+        model.requires_grad_(False)
+    else:
+        model.gradient_checkpointing_enable()
     tm.patch(model, skip_padding=True)
     batch, states = inputs_of(padded_batch("right", device)), []
-    with pytest.warns(UserWarning, match="it is frozen"):
+    with pytest.warns(UserWarning, match="torchmask") as caught:
         for has_gradients in (False, True):
             torch.manual_seed(0)
             with torch.set_grad_enabled(has_gradients):
                 states.append(model(**batch)[0])
+    assert reason in str(caught[-1].message)
     assert_close(*states)
+
+
+def test_prompt_tuning_and_a_disabled_adapter_are_packed_despite_dropout(device):
+    tuning = peft.PromptTuningConfig(task_type="FEATURE_EXTRACTION", num_virtual_tokens=3)
+    tuned = peft.get_peft_model(model_named("BertModel", device, hidden_dropout_prob=0.1), tuning)
+    adapted = peft.get_peft_model(model_named(LLAMA, device), peft.LoraConfig(lora_dropout=0.1))
+    for model in (tuned, adapted):
+        tm.patch(model.train(), skip_padding=True)
+    batch = inputs_of(padded_batch("right", device))
+    with tokens_run() as counts:
+        tuned(**batch)
+        with adapted.disable_adapter(), torch.no_grad():
+            adapted(**batch)
+    assert counts == [real_tokens(batch) + 3 * 4, real_tokens(batch)]
 
 
 def test_logits_that_a_tensor_picks(device):

@@ -102,7 +102,7 @@ for kind in (transformers.BertForSequenceClassification, transformers.BertForQue
 """
 
 READERS = """
-import re, torch, transformers, torchmask
+import gc, re, torch, transformers, torchmask
 
 sizes = dict(hidden_size=384, intermediate_size=8, num_hidden_layers=1, num_attention_heads=4)
 config = transformers.Qwen3Config(vocab_size=16, num_key_value_heads=4, **sizes)
@@ -123,6 +123,9 @@ print(packs(body), packs(dropping))
 with torch.no_grad():
     print(packs(head), packs(head.model), packs(head, output_hidden_states=True))
     print(packs(body), packs(dropping))
+    head = head.model
+    gc.collect()
+    print(packs(head))
 print(packs(body.requires_grad_(False)), packs(dropping))
 torchmask.patch(body, skip_padding=True)
 with torch.no_grad():
@@ -270,7 +273,7 @@ def test_the_outermost_model_decides(tmp_path):
 def test_what_nobody_has_vouched_for_is_packed_only_under_autograd(tmp_path):
     """A model that has dropped units outside autograd must draw the same masks under it."""
     lines = python(tmp_path, READERS, [*RUN, "--skip-padding"]).stdout.splitlines()
-    assert lines == ["True True", "True True False", "False False", "False False", "True"]
+    assert lines == ["True True", "True True False", "False False", "False", "False False", "True"]
 
 
 def test_sentence_transformers_vouches_while_its_modules_apply_the_mask(tmp_path):
@@ -288,5 +291,5 @@ def test_other_modules_are_left_alone_and_unpatch_lasts(tmp_path):
     [pytest.param(GRAPH_NET, "--patch", marks=needs_geometric), (HEADS, "--skip-padding")],
     ids=["graph", "text"],
 )
-def test_it_says_which_flag_would_have_helped(tmp_path, program, flag):
-    assert f"torchmask: {flag} would" in python(tmp_path, program, RUN).stderr
+def test_it_says_which_flag_may_help(tmp_path, program, flag):
+    assert f"torchmask: {flag} may" in python(tmp_path, program, RUN).stderr

@@ -25,7 +25,7 @@ _SERVED = {
 
 
 def start(options: frozenset[str] | None) -> None:
-    """Patches each module with these options. With None, it only notes which flags would help."""
+    """Patches each module with these options. With None, it only notes which flags may help."""
     reported: set[str] = set()
     said: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
@@ -33,7 +33,7 @@ def start(options: frozenset[str] | None) -> None:
         plural = rewrites[0].plural
         if options is None:
             flag = "--skip-padding" if MODELS in rewrites else "--patch"
-            tally.notes[f"{flag} would serve its {plural}"] = None
+            tally.notes[f"{flag} may serve its {plural}"] = None
             return
         request = Request(module, options | {readers.FOUND_BY_RUN}, reported)
         # A model is met before the one that holds it, so what is said of it may be taken back.

@@ -61,12 +61,17 @@ def is_empty(cache: Any) -> bool:
     )
 
 
+def is_wanted(body: Any, arguments: dict[str, Any]) -> bool:
+    if not verified.takes(body, "use_cache") or verified.is_encoder(body):
+        return False
+    asked = arguments.get("use_cache")
+    return bool(getattr(body.config, "use_cache", False) if asked is None else asked)
+
+
 def to_fill(body: Any, arguments: dict[str, Any]) -> Any:
     """The cache that the body is given, or else the one that it would make, or None."""
-    if (given := given_in(arguments)) is not None or not verified.takes(body, "use_cache"):
+    if (given := given_in(arguments)) is not None or not is_wanted(body, arguments):
         return given
-    asked, is_training = arguments.get("use_cache"), body.training and torch.is_grad_enabled()
-    if verified.is_encoder(body) or (is_training and vars(body).get("gradient_checkpointing")):
-        return None
-    is_wanted = getattr(body.config, "use_cache", False) if asked is None else asked
-    return DynamicCache(config=body.config) if is_wanted else None
+    is_training = body.training and torch.is_grad_enabled()
+    is_checkpointed = is_training and vars(body).get("gradient_checkpointing")
+    return None if is_checkpointed else DynamicCache(config=body.config)

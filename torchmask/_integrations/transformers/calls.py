@@ -195,9 +195,8 @@ class Call:
             yield from filter(None, [head.reason_in_loss] * self._has_labels + [head.reason])
             yield from as_in_first_run(model, "hooks", lambda: list(self._against_hooks()))
         yield from filter(None, [self._verdict_on(body).reason])
-        yield from reasons.against_readers(body, arguments, self._verdict_on(body).has_dropout)
-        if model is body:
-            yield from reasons.against_frozen_body(body, given, self._verdict_on(body).has_dropout)
+        has_dropout = self._verdict_on(body).has_dropout
+        yield from reasons.against_readers(model, body, arguments, has_dropout, self._has_labels)
         # Some rotary embeddings scale by the batch's greatest position, which may be a padded one.
         self.plan = plan.with_extra_token(
             chosen, int(positions.max(0).argmax() if positions.ndim == 3 else positions.argmax())

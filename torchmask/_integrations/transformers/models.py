@@ -15,15 +15,14 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from torchmask._integrations.classes import Extension, change_class, stock_class
+from torchmask._integrations.classes import Extension, change_class, scratch_of, stock_class
 from torchmask._integrations.rewrites import Outcome, Request
 from torchmask._integrations.transformers import caches, calls, mixers, reasons, verified
 from torchmask._integrations.transformers.known_code import is_ligers
-from torchmask._integrations.transformers.readers import FOUND_BY_RUN, WITHOUT_A_HEAD
+from torchmask._integrations.transformers.readers import FOUND_BY_RUN
 from torchmask._integrations.transformers.verified import options_of
 from torchmask._runtime.tracing import is_exporting
 
-_MARKS = frozenset({FOUND_BY_RUN, WITHOUT_A_HEAD})
 # The functions that `_wrap_replacement` made. `functools.wraps` would copy a mark on them.
 _wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -49,15 +48,17 @@ def apply(model: Any, name: str, request: Request) -> Outcome:
             undo(inner)
     if reason := next(reasons.against_patching_body(model, request.model), None):
         return reason
-    options, is_new = request.options - _MARKS - {"skip_ignored_labels"}, not options_of(body)
+    options, is_new = request.options - {FOUND_BY_RUN, "skip_ignored_labels"}, not options_of(body)
     # A head model is patched too, since it alone knows which positions its loss reads.
     changed = _add_options(model, options) + _add_options(body, options)
     if verified.is_among(body, verified.HYBRIDS):
         mixers.set_patched(body, True)
     if not is_found:
-        body._torchmask_options -= _MARKS
+        body._torchmask_options -= {FOUND_BY_RUN}
     elif is_new:
-        body._torchmask_options |= _MARKS if body is model else {FOUND_BY_RUN}
+        body._torchmask_options |= {FOUND_BY_RUN}
+    if model is not body:  # The program may keep the body, and let its head go.
+        scratch_of(body)["head"] = weakref.ref(model)
     return changed
 
 

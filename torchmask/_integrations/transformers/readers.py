@@ -20,8 +20,7 @@ from torchmask._integrations.classes import is_watched
 from torchmask._integrations.origins import module_of
 from torchmask._integrations.transfers import start_to_host
 
-# Marks among the options of a body.
-FOUND_BY_RUN, WITHOUT_A_HEAD = "found by run", "without a head"
+FOUND_BY_RUN = "found by run"  # A mark among the options of a body.
 # It is true while sentence-transformers runs a model whose modules all apply the mask.
 mask_is_applied = contextvars.ContextVar("mask_is_applied", default=False)
 

@@ -177,11 +177,8 @@ def against_call(body: Any, arguments: Arguments) -> Reasons:
     yield from against_context(given)
     if arguments.get("output_attentions", body.config.output_attentions):
         yield "it returns attention weights"
-    in_buckets = verified.is_among(body, verified.IN_BUCKETS)
-    if in_buckets or vars(body.config).get("add_cross_attention"):
-        if caches.to_fill(body, arguments) is not None:
-            yield "it returns a cache that cannot be filled; pass use_cache=False if none is needed"
-        for name in ("output_hidden_states", "output_router_logits") if in_buckets else ():
+    if verified.is_among(body, verified.IN_BUCKETS):
+        for name in ("output_hidden_states", "output_router_logits"):
             if arguments.get(name, vars(body.config).get(name)):
                 yield f"it is given {name}"
     for name, value in arguments.items():
@@ -292,33 +289,52 @@ def against_own_reading(
             yield "it pools the last token that is not pad_token_id, which the mask leaves out"
 
 
-def against_readers(body: Any, arguments: Arguments, has_dropout: bool) -> Reasons:
+def against_readers(
+    model: Any, body: Any, arguments: Arguments, has_dropout: bool, has_labels: bool
+) -> Reasons:
     """A checkpoint or a cached loss runs a call twice, outside autograd and then under it. With
     dropout both runs must draw the same masks, so neither may be packed unless both are."""
+    scratch, has_gradients = classes.scratch_of(body), torch.is_grad_enabled()
+    if has_dropout and not has_gradients:
+        scratch["has dropped outside autograd"] = True
+    may_run_twice = has_dropout and "has dropped outside autograd" in scratch
+    yield from _against_cache(body, arguments, may_run_twice)
+
+    is_found = readers.FOUND_BY_RUN in options_of(body)
     states = arguments.get("output_hidden_states", body.config.output_hidden_states)
     if states is not None and states is not False:
-        if torch.is_grad_enabled() or has_dropout:
+        if has_gradients or has_dropout:
             yield "it returns hidden_states in training, and gradients must pass through them"
-        if readers.FOUND_BY_RUN in options_of(body):
+        if is_found:
             yield "it returns hidden_states, and run cannot tell whether their padding is read"
-    if readers.WITHOUT_A_HEAD in options_of(body) and not readers.mask_is_applied.get():
-        inputs = (*body.parameters(), main_input(arguments)) if torch.is_grad_enabled() else ()
-        is_checked, scratch = any(each.requires_grad for each in inputs), classes.scratch_of(body)
-        if has_dropout and not is_checked:
-            scratch["has dropped unchecked"] = True
-        if not is_checked or (has_dropout and "has dropped unchecked" in scratch):
-            yield "it runs with no head outside autograd, where run cannot tell what is read"
+    has_head = "head" in scratch and scratch["head"]() is not None
+    is_unvouched = is_found and not (has_head or readers.mask_is_applied.get())
+    if is_unvouched and (may_run_twice or not has_gradients):
+        yield "it runs with no head outside autograd, where run cannot tell what is read"
+    has_no_check = may_run_twice or (has_gradients and not main_input(arguments).requires_grad)
+    may_feed_a_layer = model is body or (verified.labels_each_token(model) and not has_labels)
+    if has_no_check and may_feed_a_layer and _is_frozen(model):
+        yield (
+            "it is frozen, so no gradient can show whether a loss reads its padding; if your code "
+            "applies the mask, call it in evaluation mode, under torch.no_grad()"
+        )
 
 
-def against_frozen_body(body: Any, given: Tensor, has_dropout: bool) -> Reasons:
-    """For a body that no known head reads. With dropout, all of its calls must decide alike."""
-    if has_dropout or (torch.is_grad_enabled() and not given.requires_grad):
-        weights = (p for name, p in body.named_parameters() if not name.startswith("pooler."))
-        if not any(each.requires_grad for each in weights):
-            yield (
-                "it is frozen, so no gradient can show whether a loss reads its padding; if your "
-                "code applies the mask, call it in evaluation mode, under torch.no_grad()"
-            )
+def _against_cache(body: Any, arguments: Arguments, may_run_twice: bool) -> Reasons:
+    has_cross_attention = vars(body.config).get("add_cross_attention")
+    cannot_fill = has_cross_attention or verified.is_among(body, verified.IN_BUCKETS)
+    if cannot_fill and caches.to_fill(body, arguments) is not None:
+        yield "it returns a cache that cannot be filled; pass use_cache=False if none is needed"
+    # A checkpointed body returns a cache only outside autograd, and a hybrid's rows depend on that.
+    varies = may_run_twice and vars(body).get("gradient_checkpointing")
+    matters = cannot_fill or verified.is_among(body, verified.HYBRIDS)
+    if varies and matters and caches.is_wanted(body, arguments):
+        yield "its dropout would depend on whether it returns a cache; pass use_cache=False"
+
+
+def _is_frozen(model: Any) -> bool:
+    """A pooler does not count, since no gradient passes from it to the other positions."""
+    return not any(p.requires_grad for name, p in model.named_parameters() if "pooler." not in name)
 
 
 # These keep a packed call from being replayed as a CUDA graph.

@@ -20,7 +20,7 @@ class Verdict:
         self.reason_in_loss = next(reasons.against_loss(model, self.reach), None)
         self.reason = next(reasons.against_modules(modules, self.reach), None)
         self.is_causal = _is_causal(model, modules)
-        self.has_dropout = any(map(_drops, modules))  # That is, dropout that is active.
+        self.has_dropout = _has_active_dropout(modules)
 
 
 def snapshot_of(model: Any) -> snapshot.Snapshot:
@@ -43,6 +43,12 @@ def _is_causal(body: Any, modules: list[nn.Module]) -> bool:
     flags = flags and [*flags, getattr(body.config, "is_causal", True) is not False]
     looks_ahead = getattr(body.config, "use_bidirectional_attention", None) in (True, "all")
     return bool(flags) and all(flags) and not (looks_ahead or verified.is_encoder(body))
+
+
+def _has_active_dropout(modules: list[Any]) -> bool:
+    disabled = [module for module in modules if vars(module).get("_disable_adapters")]
+    idle = {each for layer in disabled for each in getattr(layer, "lora_dropout", {}).values()}
+    return any(_drops(module) for module in modules if module not in idle)
 
 
 def _drops(module: nn.Module) -> bool:
