@@ -17,10 +17,11 @@ nvcc_extra = $(shell command -v nvidia-smi >/dev/null && ! command -v nvcc >/dev
 .PHONY: test demo lint wheel test-wheel cuda-library test-compilers test-torch-range sanitize-cpu sanitize-gpu
 .SECONDARY:
 
-# Idle threads must sleep, or each test process spins on the cores of the others.
+# Idle threads must sleep, or each test process spins on the cores of the others. Huge pages spare
+# the tests of real models most of their page faults.
 test: $(VENV)/has-test
 	$(python) -m torchmask build
-	OMP_WAIT_POLICY=passive $(pytest) --numprocesses=auto --maxprocesses=8
+	OMP_WAIT_POLICY=passive THP_MEM_ALLOC_ENABLE=1 $(pytest) --numprocesses=auto --maxprocesses=8
 
 demo: $(VENV)/has-demo
 	$(python) -m torchmask build

@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torchmask
 pytest.register_assert_rewrite("support")
 # Inductor would probe each instruction set in a subprocess, which takes minutes on a busy host.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+_paths = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
+os.environ["PYTHONPATH"] = os.pathsep.join(_paths)
 # Importing torch-geometric needs TorchScript, which the latest torch lacks.
 collect_ignore = [] if hasattr(torch.jit, "script") else ["integrations/test_graph_layers.py"]
 

@@ -104,15 +104,14 @@ def test_recovers_from_a_killed_build(sources, tmp_path):
     assert run_python(LOAD, sources).stdout == "42\n"
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: bytes(64) + b[64:]]
-)
-def test_a_damaged_library_is_built_again(sources, damage):
+def test_a_damaged_library_is_built_again(sources):
     assert run_python(LOAD, sources).stdout == "42\n"
     (library,) = cache.folder().glob("*.so")
-    library.write_bytes(damage(library.read_bytes()))
-    process = run_python(LOAD, sources)
-    assert (process.stdout, "compiling" in process.stderr) == ("42\n", True)
+    whole = library.read_bytes()
+    for damaged in (whole[: len(whole) // 2], b"", bytes(64) + whole[64:]):
+        library.write_bytes(damaged)
+        process = run_python(LOAD, sources)
+        assert (process.stdout, "compiling" in process.stderr) == ("42\n", True)
 
 
 def test_a_user_with_no_home(sources):

@@ -77,7 +77,7 @@ torch.save(weights() - before, "result")
 """
 
 GRAPH_NET = """
-import os
+import gc, os
 import torch, torch_geometric
 
 torch.manual_seed(0)
@@ -89,6 +89,8 @@ model(torch.randn(500, 16), torch.randint(500, (2, 9000))).square().mean().backw
 if os.environ.get("RANK", "0") == "0":
     torch.save(torch.cat([p.grad.flatten() for p in net.parameters()]), "result")
 if "RANK" in os.environ:
+    del model  # It keeps gloo's threads alive, and one that outlives Python aborts the process.
+    gc.collect()
     torch.distributed.destroy_process_group()
 """
 

@@ -7,6 +7,8 @@ import torch
 from routing import at_any_size, check_unchanged, enabled, routed_ops
 from torch.utils import _pytree as pytree
 
+pytestmark = pytest.mark.xdist_group("op_db")  # One process does that slow import.
+
 # The name of an OpInfo, and the route that some of its samples must take.
 OPS = {
     **{
