@@ -6,7 +6,6 @@ The task is to write a function of Python's library, given its docstring.
 import argparse
 import ast
 import json
-import resource
 import sysconfig
 import tempfile
 from pathlib import Path
@@ -43,24 +42,21 @@ def tokenizer_for(examples: list[dict[str, str]], size: int) -> Any:
     )
 
 
-def main(config: Path, device: str, sampling: str, examples: int, batch: int, folder: str) -> None:
-    data, on_gpu = functions(examples), device == "cuda"
+def main(config: Path, folder: str) -> None:
+    data = functions(640)
     torch.manual_seed(0)
-    with torch.device(device):
+    with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.from_pretrained(config),
-            dtype=torch.bfloat16 if on_gpu else torch.float32,
+            transformers.AutoConfig.from_pretrained(config), dtype=torch.bfloat16
         )
     trainer = trl.SFTTrainer(
         model,
         trl.SFTConfig(
             folder,
             num_train_epochs=1,
-            per_device_train_batch_size=batch,
+            per_device_train_batch_size=4,
             learning_rate=2e-4,
-            train_sampling_strategy=sampling,
-            use_cpu=not on_gpu,
-            bf16=on_gpu,
+            bf16=True,
             disable_tqdm=True,
         ),
         train_dataset=datasets.Dataset.from_list(data),
@@ -68,11 +64,10 @@ def main(config: Path, device: str, sampling: str, examples: int, batch: int, fo
         peft_config=peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"),
     )
     metrics = trainer.train().metrics
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     figures = {
-        "training_seconds": round(metrics["train_runtime"], 1),
+        "seconds": round(metrics["train_runtime"], 1),
         "loss": round(metrics["train_loss"], 3),
-        "peak_bytes": torch.cuda.max_memory_allocated() if on_gpu else resident,
+        "reserved_bytes": torch.cuda.max_memory_reserved(),
     }
     print(json.dumps(figures))
 
@@ -80,9 +75,5 @@ def main(config: Path, device: str, sampling: str, examples: int, batch: int, fo
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", type=Path, help="the folder of a causal model's config.json")
-    parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
-    parser.add_argument("--sampling", choices=["random", "group_by_length"], required=True)
-    parser.add_argument("--examples", type=int, required=True)
-    parser.add_argument("--batch", type=int, required=True)
     with tempfile.TemporaryDirectory() as folder:
         main(**vars(parser.parse_args()), folder=folder)

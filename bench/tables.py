@@ -91,6 +91,18 @@ def _prompts(rows: list[Row]) -> str:
     )
 
 
+def _trainer(rows: list[Row]) -> str:
+    def cell(run: Row) -> str:
+        return (
+            f"{run['seconds']:.0f} s, {run['reserved_bytes'] / 2**30:.1f} GiB, loss {run['loss']}"
+        )
+
+    return table(
+        ["Case", "Stock", "`run --skip-padding`", "`run --cuda-graphs`"],
+        ([row["name"], *map(cell, row["runs"].values())] for row in rows),
+    )
+
+
 def _startup(rows: list[Row]) -> str:
     return table(["Step", "Seconds"], ([r["name"], f"{r['seconds']:.2f}"] for r in rows))
 
@@ -102,5 +114,6 @@ OF_SUITE: dict[str, Callable[[list[Row]], str]] = {
     "replays": _replays,
     "families": _families,
     "prompts": _prompts,
+    "trainer": _trainer,
     "startup": _startup,
 }
