@@ -4,10 +4,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
 import torchmask
 
 pytest.register_assert_rewrite("support")
+# No test may fail because its machine is busy.
+settings.register_profile("untimed", deadline=None, suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("untimed")
 # Inductor would probe each instruction set in a subprocess, which takes minutes on a busy host.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 _paths = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]

@@ -126,7 +126,7 @@ def aligned_calls(draw):
 
 
 def test_random_calls_agree_with_torch(device):
-    @settings(max_examples=300, deadline=None, derandomize=True, database=None)
+    @settings(max_examples=300, derandomize=True, database=None)
     @given(
         aligned_calls(),
         st.sampled_from(REDUCTIONS),
