@@ -1,11 +1,9 @@
 """Runs at the start of each process that the tests launch.
 
-Under Python's defaults, a third of the life of such a process goes to collecting garbage, as it
-imports torch and as it exits.
+Under Python's defaults, such a process spends much of its short life collecting garbage while it
+imports torch.
 """
 
-import atexit
 import gc
 
 gc.set_threshold(50_000)
-atexit.register(gc.freeze)
