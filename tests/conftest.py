@@ -14,6 +14,8 @@ settings.register_profile("untimed", deadline=None, suppress_health_check=[Healt
 settings.load_profile("untimed")
 # Inductor would probe each instruction set in a subprocess, which takes minutes on a busy host.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+# The processes that tests launch get startup/sitecustomize.py from here. Those whose path is made
+# from `sys.path` get it from `pythonpath` in pyproject.toml.
 _paths = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
 os.environ["PYTHONPATH"] = os.pathsep.join(_paths)
 # Importing torch-geometric needs TorchScript, which the latest torch lacks.

@@ -7,7 +7,8 @@ import torch
 from routing import at_any_size, check_unchanged, enabled, routed_ops
 from torch.utils import _pytree as pytree
 
-pytestmark = pytest.mark.xdist_group("op_db")  # One process does that slow import.
+# Importing torch's OpInfos is slow, so one worker runs all of these tests.
+pytestmark = pytest.mark.xdist_group("op_db")
 
 # The name of an OpInfo, and the route that some of its samples must take.
 OPS = {
